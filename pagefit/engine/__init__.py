@@ -1,0 +1,1 @@
+"""From requests to tokens: admission, scheduling, pages, the step and sampling."""

@@ -1,0 +1,15 @@
+"""What an engine is started with."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """Each field is the setting of the same name. None lets the engine choose."""
+
+    max_context: int | None = None
+    kv_cache_tokens: int | None = None
+    prefill_step_size: int | None = None
+    decode_concurrency: int = 64
+    max_queue: int = 256
+    decode_splits: int | None = None

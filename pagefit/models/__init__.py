@@ -1,0 +1,1 @@
+"""Checkpoints, their geometry, adapters onto mlx-lm's layers, and chat formats."""

@@ -1,0 +1,80 @@
+"""Find a checkpoint's files, on disk or on the hub, and read its configuration."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from pagefit.errors import StartupError
+from pagefit.models.geometry import Geometry
+
+_TEXT_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt"]
+_WEIGHT_FILES = ["model*.safetensors"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    folder: Path
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+    geometry: Geometry
+
+    @property
+    def stop_tokens(self) -> frozenset[int]:
+        """The end-of-sequence tokens that either configuration file names."""
+        tokens: set[int] = set()
+        for config in (self.config, self.generation_config):
+            named = config.get("eos_token_id")
+            tokens.update(t for t in (named if isinstance(named, list) else [named]) if t is not None)
+        return frozenset(tokens)
+
+
+def open_checkpoint(name: str, *, weights: bool = True) -> Checkpoint:
+    """Open a folder or a hub id. An unsupported model is refused before its weights download."""
+    local = Path(name).expanduser()
+    if local.is_file():
+        raise StartupError(f"{name} is a file. Give the folder that holds config.json.")
+    on_hub = not local.is_dir()
+    folder = _download(name, ["config.json"]) if on_hub else local
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"{name} has no config.json, so it is not a model in safetensors form.")
+    config = _read_json(folder / "config.json")
+    geometry = Geometry.from_config(config)
+    if on_hub:
+        folder = _download(name, _TEXT_FILES + (_WEIGHT_FILES if weights else []))
+    generation = folder / "generation_config.json"
+    generation_config = _read_json(generation) if generation.is_file() else {}
+    return Checkpoint(name, folder, config, generation_config, geometry)
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except hub_errors.HFValidationError:
+        raise StartupError(f"{name} is neither a folder nor a hub id like owner/name.") from None
+    except hub_errors.GatedRepoError:
+        raise StartupError(
+            f"{name} is gated. Accept its licence on the hub, then run `hf auth login`."
+        ) from None
+    except hub_errors.RepositoryNotFoundError:
+        raise StartupError(
+            f"{name} is neither a folder nor a model on the hub. Check the spelling, "
+            "or run `hf auth login` if it is private."
+        ) from None
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise StartupError(f"{name} is not a folder, and downloading it failed: {cause}") from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json skips a byte order mark
+    except (OSError, ValueError) as error:
+        raise StartupError(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object.")
+    return content
