@@ -1,0 +1,22 @@
+"""Get the process ready for MLX. Whatever runs a model calls `prepare` before importing it."""
+
+import functools
+import importlib
+import os
+
+from pagefit.backend import blas, installation
+from pagefit.errors import StartupError
+
+
+@functools.cache
+def prepare() -> None:
+    """Load MLX with the libraries and switches it should run on, or say how to install it."""
+    # On CUDA, MLX raises once it has seen a few hundred distinct shapes, as any server soon does.
+    # The other back ends do not read this.
+    os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
+    if installation.is_installed("mlx-cpu"):
+        blas.load_openblas()
+    try:
+        importlib.import_module("mlx.core")
+    except ImportError as error:
+        raise StartupError(installation.explain_failed_import(error)) from error

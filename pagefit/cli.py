@@ -1,0 +1,117 @@
+"""The `pagefit` command. It imports MLX only once a subcommand needs it."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn, get_origin
+
+from pagefit import __version__
+from pagefit.backend import prepare
+from pagefit.config import Given, Settings, choices, suggestion
+from pagefit.errors import StartupError
+
+_INTERRUPTED = 130  # what a shell reports for Ctrl-C
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        parsed = build_parser().parse_args(arguments)
+        status: int = parsed.run(parsed)
+    except StartupError as error:
+        print("pagefit:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """A subcommand is a parser added here whose `run` takes the arguments and returns a status."""
+    parser = _Parser(prog="pagefit", description="An OpenAI-compatible LLM server on MLX.")
+    parser.add_argument("--version", action="version", version=f"pagefit {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True)
+
+    serve = commands.add_parser(
+        "serve",
+        help="serve a model over HTTP",
+        usage="%(prog)s [MODEL] [options]",
+        epilog="Each option is also a variable (PAGEFIT_MAX_CONTEXT) and a key of the file "
+        "(max-context). Flags beat variables, which beat the file.",
+    )
+    _add_settings(serve)
+    serve.set_defaults(run=_serve)
+    return parser
+
+
+def _serve(parsed: argparse.Namespace) -> int:
+    settings = read_settings(parsed)
+    _set_up_logging(settings.log_level)
+    prepare()
+    from pagefit.server.run import serve
+
+    return serve(settings)
+
+
+class _Parser(argparse.ArgumentParser):
+    """Fails with one line, takes no abbreviations, and suggests the nearest flag."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, left_over = super().parse_known_args(args, namespace)
+        for word in left_over:
+            if word.startswith("-"):
+                flag = word.partition("=")[0]
+                known = [name for name in self._option_string_actions if name.startswith("--")]
+                raise StartupError(f"The flag {flag} is unknown. {suggestion(flag, known)}")
+        return parsed, left_over
+
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"{message}. See `{self.prog} --help`.")
+
+
+def _flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    """One flag for each setting. Values stay text here: checking them is up to `Settings`."""
+    parser.add_argument("MODEL", nargs="?", help="The same as --model.")
+    for setting, field in Settings.model_fields.items():
+        options: dict[str, Any] = {"help": field.description}
+        if field.default:
+            options["help"] += f" By default {field.default}."
+        if field.annotation is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        elif words := choices(setting):
+            options["metavar"] = "|".join(words)
+        elif get_origin(field.annotation) is list:
+            options["action"] = "append"
+            options["help"] += " May be repeated."
+        parser.add_argument(_flag(setting), **options)
+
+
+def read_settings(parsed: argparse.Namespace) -> Settings:
+    flags: dict[str, Any] = {
+        setting: Given(value, _flag(setting))
+        for setting in Settings.model_fields
+        if (value := getattr(parsed, setting)) is not None
+    }
+    if parsed.MODEL is not None:
+        if parsed.model not in (None, parsed.MODEL):
+            raise StartupError(f"MODEL is {parsed.MODEL} and --model is {parsed.model}. Give one.")
+        flags["model"] = Given(parsed.MODEL, "MODEL")
+    return Settings(**flags)
+
+
+def _set_up_logging(level: str) -> None:
+    """Our own messages from `level` up, and the libraries' only when something is wrong."""
+    logging.basicConfig(stream=sys.stderr, format="%(levelname)s: %(message)s")
+    logging.getLogger("pagefit").setLevel(level.upper())
+    if level != "debug":
+        # These two warn of things that do not concern a server, such as PyTorch being absent.
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")

@@ -1,0 +1,217 @@
+"""The server's settings. Each field of `Settings` is a flag, a variable and a key of the file."""
+
+import codecs
+import dataclasses
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    StringConstraints,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
+from pydantic_settings import (
+    BaseSettings,
+    InitSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
+
+from pagefit.engine.options import EngineOptions
+from pagefit.errors import StartupError
+
+VARIABLE_PREFIX = "PAGEFIT_"
+
+
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """A value as the user wrote it, and where, so that an error can point there."""
+
+    value: Any
+    origin: str
+
+
+def _refuse_boolean(value: object) -> object:
+    if isinstance(value, bool):  # which Python would take for 0 or 1
+        raise ValueError("it should be a number")
+    return value
+
+
+def _lower_case(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _split_at_commas(value: object) -> object:
+    if isinstance(value, str):
+        return [part for part in value.split(",") if part.strip()]
+    return value
+
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(_split_at_commas)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_boolean)]
+Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_refuse_boolean)]
+Dtype = Literal["float32", "float16", "bfloat16"]
+LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower_case)]
+
+
+class Settings(BaseSettings):
+    """Arguments (the flags) beat variables, which beat the file. A bad one is a StartupError."""
+
+    model_config = SettingsConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    model: Text = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub id or a folder of safetensors."""
+    config: Path | None = None
+    """A TOML file of settings."""
+    host: Text = "127.0.0.1"
+    """The address to listen on."""
+    port: Port = 8080
+    """The port to listen on; 0 picks a free one."""
+    served_model_name: Texts = []
+    """One more name that requests may call the model by."""
+    dtype: Dtype | None = None
+    """The type to compute in. By default the checkpoint's on a GPU and float32 on CPU."""
+    max_context: Count | None = EngineOptions.max_context
+    """The most tokens in a request, prompt and reply together. By default all that the model and
+    the KV pool allow."""
+    kv_cache_tokens: Count | None = EngineOptions.kv_cache_tokens
+    """The size of the KV pool. By default four full contexts or 128k tokens, whichever is less,
+    capped by the device's memory."""
+    prefill_step_size: Count | None = EngineOptions.prefill_step_size
+    """The most tokens in one step. By default chosen for the device."""
+    decode_concurrency: Count = EngineOptions.decode_concurrency
+    """The most sequences running at once."""
+    max_queue: Count = EngineOptions.max_queue
+    """The most sequences waiting for their turn."""
+    decode_splits: Count | None = EngineOptions.decode_splits
+    """How many parts decode attention splits a sequence's keys into. By default MLX_SDPA_BLOCKS
+    if that is set, or else chosen for each step."""
+    random_weights: bool = False
+    """Build the model from config.json alone, for benchmarks."""
+    log_level: LogLevel = "info"
+    """The least severe messages to log."""
+
+    def engine_options(self) -> EngineOptions:
+        names = [field.name for field in dataclasses.fields(EngineOptions)]
+        return EngineOptions(**{name: getattr(self, name) for name in names})
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # The stock sources pass over misspelt names and forget where a value came from.
+        flags, variables = init_settings(), _read_variables()
+        file = _read_file((variables | flags).get("config"))
+        by_priority = (flags, variables, file, _read_mlx_variables())
+        return tuple(InitSettingsSource(cls, values) for values in by_priority)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _blame_the_origin(cls, given: object, validate: ValidatorFunctionWrapHandler) -> object:
+        if not isinstance(given, Given):
+            return validate(given)
+        try:
+            return validate(given.value)
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+            problem = re.sub(r"^(Input|String) |, unable to .*", _reword, problem)
+            raise StartupError(f"{given.origin} is {given.value!r}, but {problem}.") from None
+
+
+def _reword(match: re.Match[str]) -> str:
+    return "it " if match[1] else ""
+
+
+def choices(setting: str) -> tuple[str, ...]:
+    """The words that a setting takes, if it takes one of a few."""
+    annotation = Settings.model_fields[setting].annotation
+    members = [member for part in (annotation, *get_args(annotation)) for member in get_args(part)]
+    return tuple(member for member in members if isinstance(member, str))
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that leads from a name we do not know to the nearest that we do."""
+    by_spelling = {_plain(candidate): candidate for candidate in known}
+    if nearest := difflib.get_close_matches(_plain(name), by_spelling, n=1):
+        return f"Did you mean {by_spelling[nearest[0]]}?"
+    return f"Choose from {', '.join(by_spelling.values())}."
+
+
+def _plain(name: str) -> str:
+    """A name without the prefix and punctuation that would make any two look alike."""
+    return name.removeprefix(VARIABLE_PREFIX).strip("-").replace("-", "_").lower()
+
+
+# What Kubernetes and Docker's links set for a service called "pagefit" or "pagefit-something".
+_SERVICE_LINK = re.compile(
+    r"""PAGEFIT_(\w+_)?(
+        SERVICE_(HOST|PORT)\w*= | PORT_\d+_(TCP|UDP|SCTP)\w*= | PORT=(tcp|udp|sctp)://
+    ) | PAGEFIT_(NAME=/ | ENV_)""",
+    re.VERBOSE,
+)
+
+
+def _read_variables() -> dict[str, Given]:
+    known = {VARIABLE_PREFIX + setting.upper(): setting for setting in Settings.model_fields}
+    values = {}
+    for name, value in os.environ.items():
+        if not name.startswith(VARIABLE_PREFIX) or _SERVICE_LINK.match(f"{name}={value}"):
+            continue
+        if name not in known:
+            raise StartupError(f"The variable {name} is not a setting. {suggestion(name, known)}")
+        if value := value.strip():
+            values[known[name]] = Given(value, name)
+    return values
+
+
+def _read_mlx_variables() -> dict[str, Given]:
+    blocks = os.environ.get("MLX_SDPA_BLOCKS", "").strip()
+    return {"decode_splits": Given(blocks, "MLX_SDPA_BLOCKS")} if blocks else {}
+
+
+def _read_file(config: Given | Path | str | None) -> dict[str, Given]:
+    if config is None:
+        return {}
+    given = config if isinstance(config, Given) else Given(config, "config")
+    path = given.value
+    try:
+        table = tomllib.loads(_decode(Path(path).expanduser().read_bytes()))
+    except OSError as error:
+        raise StartupError(f"Cannot read {path} ({given.origin}): {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise StartupError(f"{path} is not valid TOML: {error}.") from None
+
+    known = [setting for setting in Settings.model_fields if setting != "config"]
+    values = {}
+    for key, value in table.items():
+        setting = key.replace("-", "_")
+        if isinstance(value, dict):
+            raise StartupError(f"{path} has a table [{key}]. Settings go at the top, under none.")
+        if setting not in known:
+            raise StartupError(f"The key {key!r} in {path} is unknown. {suggestion(key, known)}")
+        if setting in values:
+            raise StartupError(f"{path} sets {setting} twice, with - and with _. Keep one.")
+        values[setting] = Given(value, f"{key} in {path}")
+    return values
+
+
+def _decode(content: bytes) -> str:
+    """Text as editors save it: UTF-8 with or without a byte order mark, or UTF-16 with one."""
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if is_utf16 else "utf-8-sig")
