@@ -1,0 +1,49 @@
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={folder}"]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    [path] = folder.glob("*.whl")
+    with zipfile.ZipFile(path) as archive:
+        yield archive
+
+
+def test_the_wheel_holds_every_kernel_source(wheel):
+    kernels = {
+        path.relative_to(ROOT)
+        for path in (ROOT / "pagefit/attention/kernels").rglob("*")
+        if path.suffix in {".metal", ".cu", ".h", ".cuh"}
+    }
+    assert {path.suffix for path in kernels} >= {".metal", ".cu"}
+    assert kernels <= {Path(name) for name in wheel.namelist()}
+
+
+def test_the_wheel_installs_the_command_and_one_package(wheel):
+    [entry_points] = [name for name in wheel.namelist() if name.endswith("/entry_points.txt")]
+    assert "[console_scripts]\npagefit = pagefit.cli:main" in wheel.read(entry_points).decode()
+    top_level = {Path(name).parts[0] for name in wheel.namelist()}
+    assert top_level == {"pagefit", Path(entry_points).parts[0]}
+
+
+def test_every_dependency_has_a_tested_version_inside_its_range():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pins = (line.split("==") for line in lines if not line.startswith("#"))
+    tested = {canonicalize_name(name): version for name, version in pins}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for group in [project["dependencies"], *project["optional-dependencies"].values()]:
+        for requirement in map(Requirement, group):
+            if not requirement.name.startswith("nvidia-"):
+                assert tested[canonicalize_name(requirement.name)] in requirement.specifier
