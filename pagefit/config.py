@@ -127,13 +127,10 @@ class Settings(BaseSettings):
         try:
             return validate(given.value)
         except ValidationError as error:
-            problem = error.errors()[0]["msg"].removeprefix("Value error, ")
-            problem = re.sub(r"^(Input|String) |, unable to .*", _reword, problem)
+            # Such as "Input should be a valid integer, unable to parse string as an integer".
+            message = error.errors()[0]["msg"].partition(", unable to")[0]
+            problem = re.sub(r"^.*?should", "it should", message)
             raise StartupError(f"{given.origin} is {given.value!r}, but {problem}.") from None
-
-
-def _reword(match: re.Match[str]) -> str:
-    return "it " if match[1] else ""
 
 
 def choices(setting: str) -> tuple[str, ...]:
@@ -189,12 +186,12 @@ def _read_file(config: Given | Path | str | None) -> dict[str, Given]:
     given = config if isinstance(config, Given) else Given(config, "config")
     path = given.value
     try:
-        table = tomllib.loads(_decode(Path(path).expanduser().read_bytes()))
+        table = _parse_toml(Path(path).expanduser().read_bytes())
     except OSError as error:
         raise StartupError(f"Cannot read {path} ({given.origin}): {error.strerror}.") from None
     except UnicodeDecodeError:
         raise StartupError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         raise StartupError(f"{path} is not valid TOML: {error}.") from None
 
     known = [setting for setting in Settings.model_fields if setting != "config"]
@@ -211,7 +208,14 @@ def _read_file(config: Given | Path | str | None) -> dict[str, Given]:
     return values
 
 
-def _decode(content: bytes) -> str:
-    """Text as editors save it: UTF-8 with or without a byte order mark, or UTF-16 with one."""
+def _parse_toml(content: bytes) -> dict[str, Any]:
+    """TOML as editors save it: UTF-8 with or without a byte order mark, or UTF-16 with one."""
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_utf16 else "utf-8-sig")
+    lines = re.split(r"\r\n?|\n", content.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    try:
+        return tomllib.loads("\n".join(lines))
+    except tomllib.TOMLDecodeError as error:
+        if place := re.search(r"at line (\d+)", str(error)):
+            # Escaped, since the culprit may be a no-break space or a curly quote.
+            raise ValueError(f"{error} in {lines[int(place[1]) - 1][:80]!a}") from None
+        raise

@@ -150,6 +150,8 @@ def test_a_bad_number_of_splits_names_what_carried_it(load, value):
             {"file": "port = 1\nmodel = a/b"},
             "a.toml is not valid TOML: Invalid value (at line 2",
         ),
+        ([], {"file": "# pasted\nport =\xa01"}, r"in 'port =\xa01'."),
+        ([], {"file": "port ="}, "a.toml is not valid TOML: Invalid value (at end of document)."),
         ([], {"file": "model = 'è'".encode("latin-1")}, "Save it as UTF-8."),
     ],
 )
