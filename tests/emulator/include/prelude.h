@@ -1,0 +1,25 @@
+// Stands in for Metal's standard library and for what MLX puts before every custom kernel.
+//
+// These headers are read twice: as C++ for OpenCL by the gate, and as plain C++ to run.
+// They offer only what Metal offers, so that a kernel cannot come to lean on anything else.
+#pragma once
+
+#pragma clang system_header
+
+#ifdef __OPENCL_CPP_VERSION__
+#pragma OPENCL EXTENSION __cl_clang_function_pointers : enable
+#pragma OPENCL EXTENSION __cl_clang_variadic_functions : enable
+#endif
+#include "../runtime/abi.h"
+#ifdef __OPENCL_CPP_VERSION__
+#pragma OPENCL EXTENSION __cl_clang_function_pointers : disable
+#pragma OPENCL EXTENSION __cl_clang_variadic_functions : disable
+#endif
+
+#include "language.h"
+#include "traits.h"
+#include "vec.h"
+#include "math.h"
+#include "simd.h"
+#include "simdgroup_matrix.h"
+#include "mlx.h"
