@@ -1,0 +1,120 @@
+"""Text to tokens, and each token's bytes."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from pagefit.errors import StartupError
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """The character that stands for each byte in a byte-level vocabulary."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    substitutes = iter(range(0x100, 0x200))
+    return {chr(byte if byte in visible else next(substitutes)): byte for byte in range(256)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """A checkpoint's tokenizer. Any thread may use it."""
+
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained  # transformers' wrapper, which also holds the chat template
+        self._backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        self.special_tokens: dict[str, int] = {t.content: i for i, t in added.items() if t.special}
+        self._special_ids = frozenset(self.special_tokens.values())
+        self._bos: int | None = pretrained.bos_token_id
+        self.eos: int | None = pretrained.eos_token_id
+        self._lead_in = self.encode("a", add_bos=False)
+        self._spellings: dict[int, bytes] = {}
+
+    def encode(self, text: str, *, add_bos: bool) -> list[int]:
+        """With `add_bos`, a model that expects a start token gets one, unless the text has it."""
+        # Unlike `encode`, the batch call lets other threads run.
+        tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_bos)[
+            0
+        ].ids
+        if add_bos and tokens[:2] == [self._bos, self._bos]:
+            return self.encode(text, add_bos=False)
+        return tokens
+
+    def is_special(self, token: int) -> bool:
+        return token in self._special_ids
+
+    def spell(self, token: int) -> bytes:
+        """The bytes that a token adds to a text. They may be part of a character."""
+        spelling = self._spellings.get(token)
+        if spelling is None:
+            spelling = self._spellings[token] = self._spell_after(self._lead_in, token)
+        return spelling
+
+    def spell_first(self, token: int) -> bytes:
+        """The same at the very start of a text, where SentencePiece drops a leading space."""
+        return self._spell_after([], token)
+
+    def _spell_after(self, before: Sequence[int], token: int) -> bytes:
+        text = self._decode([*before, token]).removeprefix(self._decode(before))
+        if "\ufffd" in text:
+            # Decoding has lost the bytes, but the token's name still has them.
+            name = self._backend.id_to_token(token) or ""
+            if fallback := _BYTE_FALLBACK.fullmatch(name):
+                return bytes.fromhex(fallback[1])
+            if all(character in _BYTE_OF for character in name):
+                return bytes(_BYTE_OF[character] for character in name)
+        return text.encode()
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return self._backend.decode(tokens, skip_special_tokens=False)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    if not has_tokenizer(folder):
+        raise StartupError(
+            f"{folder} has no tokenizer.json. Copy the tokenizer's files from the original model."
+        )
+    try:
+        auto = _import_transformers().AutoTokenizer
+        return Tokenizer(auto.from_pretrained(folder, trust_remote_code=False))
+    except Exception as error:  # the tokenizers library raises plain Exception
+        cause = " ".join(str(error).split())
+        raise StartupError(f"Cannot load the tokenizer in {folder}: {cause}") from error
+
+
+def stand_in_tokenizer(vocab_size: int) -> Tokenizer:
+    """A tokenizer for random weights: a token per byte going in, some text for every id coming out.
+
+    No token is special or part of a character, so a stream carries one chunk per token.
+    """
+    names = [*_BYTE_OF, *(f" {token}" for token in range(256, vocab_size))][:vocab_size]
+    vocabulary = {name: token for token, name in enumerate(names)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token=names[0]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    whitespace = [tokenizers.decoders.Replace(names[b], chr(b)) for b in b" \n" if b < vocab_size]
+    backend.decoder = tokenizers.decoders.Sequence([*whitespace, tokenizers.decoders.Fuse()])
+    wrap = _import_transformers().PreTrainedTokenizerFast
+    return Tokenizer(wrap(tokenizer_object=backend, chat_template=_PLAIN_TEMPLATE))
+
+
+def _import_transformers() -> Any:
+    # On import it would otherwise announce that PyTorch is missing, which is no concern here.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    import transformers
+
+    return transformers
