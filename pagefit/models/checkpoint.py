@@ -29,7 +29,9 @@ class Checkpoint:
         tokens: set[int] = set()
         for config in (self.config, self.generation_config):
             named = config.get("eos_token_id")
-            tokens.update(t for t in (named if isinstance(named, list) else [named]) if t is not None)
+            tokens.update(
+                t for t in (named if isinstance(named, list) else [named]) if t is not None
+            )
         return frozenset(tokens)
 
 

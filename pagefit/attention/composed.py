@@ -1,0 +1,27 @@
+"""The composed route: MLX's own attention on gathered pages, one sequence at a time."""
+
+import mlx.core as mx
+
+from pagefit.attention.batch import Batch
+from pagefit.attention.plan import Span
+from pagefit.attention.pool import PagedKV
+from pagefit.attention.scoring import Scoring
+
+
+def attend(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring) -> mx.array:
+    """`[queries, heads, D]` in and out, for causal spans whose last query has the last key."""
+    return mx.concatenate([_attend(q[rows], kv, span, scoring) for span, rows in batch.rows()])
+
+
+def _attend(q: mx.array, kv: PagedKV, span: Span, scoring: Scoring) -> mx.array:
+    k, v = kv.gather(span, *scoring.reach(span))
+    output = mx.fast.scaled_dot_product_attention(
+        q.swapaxes(0, 1)[None],
+        k[None],
+        v[None],
+        scale=scoring.scale,
+        mask="causal",
+        window_size=scoring.window or -1,
+        sinks=scoring.sinks,
+    )
+    return output[0].swapaxes(0, 1)

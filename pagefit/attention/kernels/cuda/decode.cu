@@ -1,0 +1,278 @@
+// Decode, pass one: FP32 partials over one split of one sequence's keys.
+//
+//   queries        [queries, heads, D] T, any strides
+//   keys, values   [pages, kv_heads, page_tokens, D] T, any strides
+//   receipt        never read: it orders this kernel after the write of the pages
+//   outputs        [queries, heads, splits, D] float, left unwritten for an empty split
+//   maxima, sums   [queries, heads, splits] float
+//   grid           (kv_heads * row tiles, splits, spans) blocks of four warps
+//
+// A row is one query of one head. A block takes eight rows that share a KV head, and its warps
+// take turns at tiles of 16 keys, which go from memory straight to registers. Products are
+// transposed, keys by rows, so that eight rows fill a tensor core. With g = lane / 4 and
+// t = lane % 4, a lane holds rows 2t and 2t + 1: their scores at keys g and g + 8, and their
+// outputs at dims 64c + 8g to 64c + 8g + 7.
+//
+// Shared memory holds the queries from the first barrier to the second. Then the warps add their
+// outputs into it one after another, with a barrier after each.
+
+#include "paged.cuh"
+#include "mma.cuh"
+
+constexpr int WARPS = 4, ROWS = 8, TILE_KEYS = 16;
+constexpr int ROW_PADDING = 32;  // puts the rows that a warp reads together in different banks
+
+template <int D>
+struct Running {
+  float maximum[2] = {LOWEST, LOWEST};
+  float sum[2] = {};
+  float output[D / 64][4][4] = {};  // [c][dim pair][2 * (dim % 2) + row]
+};
+
+// A sum runs over its terms in any order, so each lane takes the dims that it can load at once.
+template <typename T, int D>
+struct TensorCoreTile {
+  // Lifts small weights out of f16's subnormal range.
+  static constexpr float LIFT = 16384.0f;
+
+  uint4 keys[2][D / 32], values[4][D / 64];
+
+  DEVICE void fetch_keys(const Pages<T>& pages, const Run& run, int g, int t) {
+    UNROLL for (int i = 0; i < 2; i++) {
+      UNROLL for (int c = 0; c < D / 32; c++) {
+        keys[i][c] = pages.vector(run, g + 8 * i, 32 * c + 8 * t);
+      }
+    }
+  }
+
+  DEVICE void fetch_values(const Pages<T>& pages, const Run& run, int g, int t) {
+    UNROLL for (int i = 0; i < 4; i++) {
+      UNROLL for (int c = 0; c < D / 64; c++) {
+        values[i][c] = pages.vector(run, 2 * t + i % 2 + i / 2 * 8, 64 * c + 8 * g);
+      }
+    }
+  }
+
+  DEVICE void multiply_keys(float (&products)[4], const T* queries, int g, int t) const {
+    UNROLL for (int c = 0; c < D / 32; c++) {
+      const uint4 q = *reinterpret_cast<const uint4*>(queries + g * (D + ROW_PADDING) + 32 * c + 8 * t);
+      const uint4 low = keys[0][c], high = keys[1][c];
+      Mma<T>::add(products, {low.x, high.x, low.y, high.y}, q.x, q.y);
+      Mma<T>::add(products, {low.z, high.z, low.w, high.w}, q.z, q.w);
+    }
+  }
+
+  // A weight enters as a rounded part and its remainder, which together keep 16 bits or more.
+  DEVICE void add_values(Running<D>& running, const float (&weights)[4], int, int) const {
+    unsigned rounded[2], remainder[2];
+    UNROLL for (int i = 0; i < 2; i++) {
+      const float a = weights[2 * i] * LIFT, b = weights[2 * i + 1] * LIFT;
+      const unsigned word = Mma<T>::pack(a, b);
+      const float2 kept = Mma<T>::unpack(word);
+      rounded[i] = transpose(word);
+      remainder[i] = transpose(Mma<T>::pack(a - kept.x, b - kept.y));
+    }
+    UNROLL for (int c = 0; c < D / 64; c++) {
+      UNROLL for (int pair = 0; pair < 4; pair++) {
+        unsigned v[4];
+        UNROLL for (int i = 0; i < 4; i++) v[i] = reinterpret_cast<const unsigned*>(&values[i][c])[pair];
+        const uint4 a = {__byte_perm(v[0], v[1], 0x5410), __byte_perm(v[0], v[1], 0x7632),
+                         __byte_perm(v[2], v[3], 0x5410), __byte_perm(v[2], v[3], 0x7632)};
+        Mma<T>::add(running.output[c][pair], a, rounded[0], rounded[1]);
+        Mma<T>::add(running.output[c][pair], a, remainder[0], remainder[1]);
+      }
+    }
+  }
+};
+
+// The same products in plain FP32 arithmetic, for float32, odd views and cards before Ampere.
+template <typename T, int D>
+struct ScalarTile {
+  const Pages<T>*keys, *values;
+  Run key_run, value_run;
+
+  DEVICE void fetch_keys(const Pages<T>& pages, const Run& run, int, int) { keys = &pages, key_run = run; }
+  DEVICE void fetch_values(const Pages<T>& pages, const Run& run, int, int) { values = &pages, value_run = run; }
+
+  DEVICE void multiply_keys(float (&products)[4], const T* queries, int g, int t) const {
+    _Pragma("unroll 8") for (int dim = 0; dim < D; dim++) {
+      UNROLL for (int i = 0; i < 4; i++) {
+        const float q = static_cast<float>(queries[(2 * t + i % 2) * (D + ROW_PADDING) + dim]);
+        products[i] += q * keys->element(key_run, g + i / 2 * 8, dim);
+      }
+    }
+  }
+
+  DEVICE void add_values(Running<D>& running, const float (&weights)[4], int g, int t) const {
+    _Pragma("unroll 1") for (int key = 0; key < TILE_KEYS; key++) {
+      UNROLL for (int row = 0; row < 2; row++) {
+        const float held = key < 8 ? weights[row] : weights[2 + row];
+        const float weight = __shfl_sync(ALL_LANES, held, key % 8 * 4 + t);
+        UNROLL for (int i = 0; i < D / 8; i++) {
+          const float value = values->element(value_run, key, i / 8 * 64 + 8 * g + i % 8);
+          running.output[i / 8][i % 8 / 2][i % 2 * 2 + row] += weight * value;
+        }
+      }
+    }
+  }
+};
+
+// A block's share of the work.
+struct Share {
+  Span span;
+  const int* table;
+  int page_tokens, begin, end;
+  int group, first_head, first_row;
+
+  DEVICE Run run(int position) const { return find_run(table, span, page_tokens, position, end); }
+  DEVICE int query(int row) const { return (first_row + row) / group; }
+  DEVICE int head(int row) const { return first_head + (first_row + row) % group; }
+  DEVICE bool has(int row) const { return query(row) < span.query_count; }
+};
+
+// One warp's online softmax. While it multiplies keys or values, the next ones are on their way.
+template <typename Tile, typename T, int D, typename Scoring>
+DEVICE void walk(Running<D>& running, const Share& share, const T* queries, const Pages<T>& keys,
+                 const Pages<T>& values, const Scoring& scoring) {
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const int query[2] = {share.query(2 * t), share.query(2 * t + 1)};
+  const int head[2] = {share.head(2 * t), share.head(2 * t + 1)};
+  int position = share.begin + threadIdx.x / 32 * TILE_KEYS;
+  Run run = share.run(position);
+  Tile tile;
+  tile.fetch_keys(keys, run, g, t);
+  tile.fetch_values(values, run, g, t);
+
+  for (; position < share.end; position += WARPS * TILE_KEYS) {
+    const Run next = share.run(position + WARPS * TILE_KEYS);
+    float scores[4] = {};
+    tile.multiply_keys(scores, queries, g, t);
+    tile.fetch_keys(keys, next, g, t);
+
+    UNROLL for (int i = 0; i < 4; i++) {
+      const int key = g + i / 2 * 8, row = i % 2;
+      const bool real = key < run.count && query[row] < share.span.query_count;
+      scores[i] = real ? scoring.score(scores[i], share.span, head[row], query[row], position + key) : HIDDEN;
+    }
+    UNROLL for (int row = 0; row < 2; row++) {
+      float maximum = fmaxf(running.maximum[row], fmaxf(scores[row], scores[2 + row]));
+      UNROLL for (int step = 4; step < 32; step *= 2) {
+        maximum = fmaxf(maximum, __shfl_xor_sync(ALL_LANES, maximum, step));
+      }
+      const float decay = __expf(running.maximum[row] - maximum);
+      scores[row] = __expf(scores[row] - maximum);
+      scores[2 + row] = __expf(scores[2 + row] - maximum);
+      running.maximum[row] = maximum;
+      running.sum[row] = running.sum[row] * decay + scores[row] + scores[2 + row];
+      UNROLL for (int i = 0; i < D / 8; i++) running.output[i / 8][i % 8 / 2][i % 2 * 2 + row] *= decay;
+    }
+
+    tile.add_values(running, scores, g, t);
+    tile.fetch_values(values, next, g, t);
+    run = next;
+  }
+}
+
+// Returns the factor by which the outputs are too large.
+template <typename T, int D, typename Scoring>
+DEVICE float walk_fastest(Running<D>& running, const Share& share, const T* queries,
+                          const Pages<T>& keys, const Pages<T>& values, const Scoring& scoring) {
+  if constexpr (sizeof(T) == 2 && __CUDA_ARCH__ >= 800) {
+    if (keys.wide() && values.wide()) {
+      walk<TensorCoreTile<T, D>>(running, share, queries, keys, values, scoring);
+      return TensorCoreTile<T, D>::LIFT;
+    }
+  }
+  walk<ScalarTile<T, D>>(running, share, queries, keys, values, scoring);
+  return 1.0f;
+}
+
+// entry decode_fp32partials_split(queries, keys, values, receipt, table, settings, mask) -> (outputs, maxima, sums)
+
+__shared__ __align__(16) float stage[ROWS][D + ROW_PADDING];
+__shared__ float warp_maxima[WARPS][ROWS], warp_sums[WARPS][ROWS];
+
+const int heads = queries_shape[1], kv_heads = keys_shape[1];
+const int row_tiles = gridDim.x / kv_heads, kv_head = blockIdx.x / row_tiles;
+const int split = blockIdx.y, splits = gridDim.y;
+const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+
+Share share;
+share.span = reinterpret_cast<const Span*>(table)[blockIdx.z];
+share.table = table;
+share.page_tokens = keys_shape[2];
+const long long begin = share.span.key_start + 1LL * split * share.span.split_keys;
+share.begin = min(begin, 1LL * share.span.key_end);
+share.end = min(begin + share.span.split_keys, 1LL * share.span.key_end);
+share.group = heads / kv_heads;
+share.first_head = kv_head * share.group;
+share.first_row = blockIdx.x % row_tiles * ROWS;
+
+const auto partial_at = [&](int row) {
+  return ((1LL * share.span.query_row + share.query(row)) * heads + share.head(row)) * splits + split;
+};
+if (!share.has(0)) return;
+if (share.begin == share.end) {
+  if (threadIdx.x < ROWS && share.has(threadIdx.x)) {
+    maxima[partial_at(threadIdx.x)] = LOWEST;
+    sums[partial_at(threadIdx.x)] = 0;
+  }
+  return;
+}
+
+// For copying in and out, sixteen threads take each row.
+const int own_row = threadIdx.x / 16, own_dim = threadIdx.x % 16;
+T* staged_queries = reinterpret_cast<T*>(stage);
+const T* own_query = queries + (share.span.query_row + share.query(own_row)) * queries_strides[0] +
+                     share.head(own_row) * queries_strides[1];
+UNROLL for (int dim = own_dim; dim < D; dim += 16) {
+  staged_queries[own_row * (D + ROW_PADDING) + dim] =
+      share.has(own_row) ? own_query[dim * queries_strides[2]] : T(0.0f);
+}
+__syncthreads();
+
+Running<D> running;
+const float lift = walk_fastest(running, share, staged_queries, Pages<T>(keys, keys_strides, kv_head),
+                                Pages<T>(values, values_strides, kv_head),
+                                make_scoring<MASKED>(settings, mask, mask_strides, blockIdx.z));
+UNROLL for (int row = 0; row < 2; row++) {
+  UNROLL for (int step = 4; step < 32; step *= 2) {
+    running.sum[row] += __shfl_xor_sync(ALL_LANES, running.sum[row], step);
+  }
+  if (g == 0) {
+    warp_maxima[warp][2 * t + row] = running.maximum[row];
+    warp_sums[warp][2 * t + row] = running.sum[row];
+  }
+}
+__syncthreads();
+
+const auto block_maximum = [&](int row) {
+  float maximum = LOWEST;
+  UNROLL for (int w = 0; w < WARPS; w++) maximum = fmaxf(maximum, warp_maxima[w][row]);
+  return maximum;
+};
+for (int turn = 0; turn < WARPS; turn++) {
+  if (turn == warp) {
+    UNROLL for (int row = 0; row < 2; row++) {
+      const float weight = __expf(running.maximum[row] - block_maximum(2 * t + row)) / lift;
+      UNROLL for (int i = 0; i < D / 8; i++) {
+        float& total = stage[2 * t + row][i / 8 * 64 + 8 * g + i % 8];
+        total = (turn ? total : 0.0f) + weight * running.output[i / 8][i % 8 / 2][i % 2 * 2 + row];
+      }
+    }
+  }
+  __syncthreads();
+}
+
+if (!share.has(own_row)) return;
+const long long at = partial_at(own_row);
+UNROLL for (int dim = 4 * own_dim; dim < D; dim += 64) {
+  reinterpret_cast<float4&>(outputs[at * D + dim]) = reinterpret_cast<float4&>(stage[own_row][dim]);
+}
+if (own_dim == 0) {
+  const float maximum = block_maximum(own_row);
+  float sum = 0;
+  UNROLL for (int w = 0; w < WARPS; w++) sum += warp_sums[w][own_row] * __expf(warp_maxima[w][own_row] - maximum);
+  maxima[at] = maximum;
+  sums[at] = sum;
+}

@@ -1,0 +1,109 @@
+// What the attention kernels share: spans, the loader of pages, and scoring.
+
+#define UNROLL _Pragma("unroll")
+#define DEVICE __device__ __forceinline__
+
+constexpr unsigned ALL_LANES = 0xffffffffu;
+constexpr float LOWEST = -3.402823466e38f;
+#define HIDDEN __int_as_float(0xff800000)  // minus infinity
+
+// One record of the table; batch.py writes them.
+struct Span {
+  int query_row, query_count, query_position;
+  int key_start, key_end;
+  int pages_at;  // where in the table the page ids start
+  int split_keys, unused;
+};
+
+// Consecutive keys within one page. An absent page has none.
+struct Run {
+  int page, slot, count;
+};
+
+DEVICE Run find_run(const int* table, const Span& span, int page_tokens, int position, int end) {
+  if (position >= end) return {0, 0, 0};
+  const int at = position - span.key_start;
+  const int page = table[span.pages_at + at / page_tokens];
+  return {max(page, 0), at % page_tokens, page < 0 ? 0 : end - position};
+}
+
+// The loader for unquantised pages of one head, [pages, kv_heads, page_tokens, D].
+// Rows past a run's count read as zero, whatever their slots hold.
+template <typename T>
+struct Pages {
+  static constexpr int PER_VECTOR = 16 / sizeof(T);
+
+  const T* data;
+  long long page_stride, token_stride, dim_stride;
+
+  template <typename Strides>
+  DEVICE Pages(const T* pool, const Strides& strides, int head)
+      : data(pool + head * strides[1]),
+        page_stride(strides[0]),
+        token_stride(strides[2]),
+        dim_stride(strides[3]) {}
+
+  // Whether rows can be read 16 bytes at a time. Pools always can; a caller's view may not.
+  DEVICE bool wide() const {
+    return dim_stride == 1 && (page_stride | token_stride) % PER_VECTOR == 0 &&
+           reinterpret_cast<unsigned long long>(data) % 16 == 0;
+  }
+
+  DEVICE const T* address(const Run& run, int row) const {
+    return data + run.page * page_stride + (run.slot + row) * token_stride;
+  }
+
+  DEVICE float element(const Run& run, int row, int dim) const {
+    return row < run.count ? static_cast<float>(address(run, row)[dim * dim_stride]) : 0.0f;
+  }
+
+  // Sixteen bytes, if the pages are wide.
+  DEVICE uint4 vector(const Run& run, int row, int dim) const {
+    if (row >= run.count) return {0, 0, 0, 0};
+    return __ldg(reinterpret_cast<const uint4*>(address(run, row) + dim));
+  }
+};
+
+// scoring.py, for one span. M is bool for a boolean mask and a float type for an additive one.
+template <typename M, bool MASKED>
+struct Scoring {
+  float scale, softcap;
+  int behind, ahead;
+  const M* mask;
+  long long head_stride, query_stride, key_stride;
+
+  template <typename Strides>
+  DEVICE Scoring(const float* settings, const M* masks, const Strides& strides, int span)
+      : scale(settings[0]),
+        softcap(settings[1]),
+        behind(int(settings[2])),
+        ahead(int(settings[3])),
+        mask(masks + (MASKED ? span * strides[0] : 0)),
+        head_stride(strides[1]),
+        query_stride(strides[2]),
+        key_stride(strides[3]) {}
+
+  DEVICE float capped(float product) const {
+    const float score = product * scale;
+    return softcap > 0 ? softcap * tanhf(score / softcap) : score;
+  }
+
+  // `query` counts from the span's first; `key` is a position.
+  DEVICE float score(float product, const Span& span, int head, int query, int key) const {
+    const int distance = span.query_position + query - key;
+    if (distance > behind || -distance > ahead) return HIDDEN;
+    if constexpr (MASKED) {
+      return masked(capped(product), mask[head * head_stride + query * query_stride + key * key_stride]);
+    }
+    return capped(product);
+  }
+
+  static DEVICE float masked(float score, bool visible) { return visible ? score : HIDDEN; }
+  template <typename F>
+  static DEVICE float masked(float score, F bias) { return score + static_cast<float>(bias); }
+};
+
+template <bool MASKED, typename M, typename Strides>
+DEVICE Scoring<M, MASKED> make_scoring(const float* settings, const M* masks, const Strides& strides, int span) {
+  return {settings, masks, strides, span};
+}

@@ -1,0 +1,158 @@
+// Decode, pass one: FP32 partials over one split of one sequence's keys.
+//
+//   queries        [queries, heads, D] T, any strides
+//   keys, values   [pages, kv_heads, page_tokens, D] T, any strides
+//   receipt        never read: it orders this kernel after the write of the pages
+//   outputs        [queries, heads, splits, D] float, left unwritten for an empty split
+//   maxima, sums   [queries, heads, splits] float
+//   grid           (kv_heads * row tiles, splits, spans) threadgroups of four SIMD groups
+//
+// A row is one query of one head. A threadgroup takes eight rows that share a KV head, and its
+// SIMD groups take turns at tiles of eight keys, which go from memory straight to registers.
+// Products are transposed, keys by rows. The lane at (m, n) of a matrix holds rows n and n + 1:
+// their scores at key m, and their outputs at dims 32c + 4m to 32c + 4m + 3.
+//
+// `stage` holds the queries from the first barrier to the second. Then the SIMD groups add their
+// outputs into it one after another, with a barrier after each.
+
+#include "paged.h"
+
+METAL_FUNC float column_max(float x) {
+  x = max(x, simd_shuffle_xor(x, ushort(2)));
+  x = max(x, simd_shuffle_xor(x, ushort(4)));
+  return max(x, simd_shuffle_xor(x, ushort(16)));
+}
+
+METAL_FUNC float column_sum(float x) {
+  x += simd_shuffle_xor(x, ushort(2));
+  x += simd_shuffle_xor(x, ushort(4));
+  return x + simd_shuffle_xor(x, ushort(16));
+}
+
+METAL_FUNC float max_of_four(const threadgroup float* x) {
+  return max(max(x[0], x[1]), max(x[2], x[3]));
+}
+
+// entry decode_fp32partials_split(queries, keys, values, receipt, table, settings, mask) -> (outputs, maxima, sums)
+
+constexpr int GROUPS = 4, ROWS = 8, TILE_KEYS = 8;
+threadgroup float stage[D * ROWS];  // [dim][row]
+threadgroup float group_maxima[ROWS * GROUPS];
+threadgroup float group_sums[ROWS * GROUPS];
+
+const uint3 place = threadgroup_position_in_grid;
+const int simd = simdgroup_index_in_threadgroup;
+const int m = lane_row(thread_index_in_simdgroup), n = lane_column(thread_index_in_simdgroup);
+const int heads = queries_shape[1], kv_heads = keys_shape[1], group = heads / kv_heads;
+const int row_tiles = int(threadgroups_per_grid.x) / kv_heads, splits = threadgroups_per_grid.y;
+const int kv_head = int(place.x) / row_tiles, first_row = int(place.x) % row_tiles * ROWS;
+
+const Span span = read_span(table, place.z);
+const int rows = span.query_count * group;
+const int64_t begin = span.key_start + int64_t(place.y) * span.split_keys;
+
+// For copying in and out, sixteen threads take each row.
+const int own_row = thread_index_in_threadgroup / 16, own_dim = thread_index_in_threadgroup % 16;
+const bool owns_row = first_row + own_row < rows;
+const int64_t own_query = span.query_row + (first_row + own_row) / group;
+const int own_head = kv_head * group + (first_row + own_row) % group;
+const int64_t at = (own_query * heads + own_head) * splits + place.y;
+
+if (first_row >= rows || begin >= span.key_end) {
+  if (owns_row && own_dim == 0) {
+    maxima[at] = LOWEST;
+    sums[at] = 0.0f;
+  }
+  return;
+}
+const int end = int(begin) + min(span.split_keys, span.key_end - int(begin));
+
+const int64_t query_at = own_query * queries_strides[0] + own_head * queries_strides[1];
+for (int dim = own_dim; dim < D; dim += 16) {
+  stage[dim * ROWS + own_row] = owns_row ? float(queries[query_at + dim * queries_strides[2]]) : 0.0f;
+}
+threadgroup_barrier(mem_flags::mem_threadgroup);
+
+const Pages<T> key_pages = head_pages(keys, keys_strides, kv_head);
+const Pages<T> value_pages = head_pages(values, values_strides, kv_head);
+const Scoring scoring = read_scoring(settings);
+float2 maximum = float2(LOWEST), sum = float2(0.0f);
+float2 output[D / 8];
+UNROLL for (int i = 0; i < D / 8; i++) {
+  output[i] = float2(0.0f);
+}
+
+for (int position = int(begin) + simd * TILE_KEYS; position < end; position += GROUPS * TILE_KEYS) {
+  const Run run = find_run(table, span, keys_shape[2], position, end);
+
+  // A sum runs over its terms in any order, so each lane takes four dims that lie together.
+  float2 products = float2(0.0f);
+  UNROLL for (int c = 0; c < D / 16; c++) {
+    const float4 k = load_four(key_pages, run, m, 16 * c + 2 * n);
+    const threadgroup float* q = stage + (16 * c + m / 2 * 4 + m % 2) * ROWS + n;
+    products = multiply_add(float2(k[0], k[1]), float2(q[0], q[1]), products);
+    products = multiply_add(float2(k[2], k[3]), float2(q[2 * ROWS], q[2 * ROWS + 1]), products);
+  }
+
+  float2 weights, decay;
+  UNROLL for (int r = 0; r < 2; r++) {
+    const int row = first_row + n + r, query = row / group, key = position + m;
+    float score = HIDDEN;
+    if (m < run.count && row < rows) {
+      score = to_score(scoring, products[r], span.query_position + query - key);
+      if (MASKED) {
+        score = masked(score, mask[mask_index(mask_strides, place.z, kv_head * group + row % group, query, key)]);
+      }
+    }
+    const float raised = max(maximum[r], column_max(score));
+    weights[r] = metal::fast::exp(score - raised);
+    decay[r] = metal::fast::exp(maximum[r] - raised);
+    maximum[r] = raised;
+  }
+  sum = sum * decay + weights;
+
+  UNROLL for (int c = 0; c < D / 32; c++) {
+    const float4 even = load_four(value_pages, run, n, 32 * c + 4 * m);
+    const float4 odd = load_four(value_pages, run, n + 1, 32 * c + 4 * m);
+    UNROLL for (int i = 0; i < 4; i++) {
+      output[4 * c + i] = multiply_add(float2(even[i], odd[i]), weights, output[4 * c + i] * decay);
+    }
+  }
+}
+
+UNROLL for (int r = 0; r < 2; r++) {
+  const float total = column_sum(sum[r]);
+  if (m == 0) {
+    group_maxima[(n + r) * GROUPS + simd] = maximum[r];
+    group_sums[(n + r) * GROUPS + simd] = total;
+  }
+}
+threadgroup_barrier(mem_flags::mem_threadgroup);
+
+for (int turn = 0; turn < GROUPS; turn++) {
+  if (turn == simd) {
+    UNROLL for (int r = 0; r < 2; r++) {
+      const float weight = metal::fast::exp(maximum[r] - max_of_four(group_maxima + (n + r) * GROUPS));
+      UNROLL for (int i = 0; i < D / 8; i++) {
+        const int slot = (i / 4 * 32 + 4 * m + i % 4) * ROWS + n + r;
+        stage[slot] = (turn > 0 ? stage[slot] : 0.0f) + weight * output[i][r];
+      }
+    }
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+if (owns_row) {
+  for (int dim = own_dim; dim < D; dim += 16) {
+    outputs[at * D + dim] = stage[dim * ROWS + own_row];
+  }
+  if (own_dim == 0) {
+    const float largest = max_of_four(group_maxima + own_row * GROUPS);
+    float total = 0.0f;
+    for (int i = own_row * GROUPS; i < (own_row + 1) * GROUPS; i++) {
+      total += group_sums[i] * metal::fast::exp(group_maxima[i] - largest);
+    }
+    maxima[at] = largest;
+    sums[at] = total;
+  }
+}

@@ -1,0 +1,69 @@
+"""The one merge of FP32 partial results over disjoint keys."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from pagefit.attention.kernels import Kernel
+from pagefit.attention.policy import Gpu
+
+LOWEST = float(mx.finfo(mx.float32).min)
+"""The maximum of no scores. It is finite so that no merge subtracts infinities."""
+
+_MERGE = Kernel("merge", "merge_fp32partials_rows", ["outputs", "maxima", "sums", "sinks"])
+
+
+class Partials(NamedTuple):
+    """Attention over parts of the keys, not yet normalised.
+
+    With weights `exp(score - maximum)`, `sums` adds up the weights and `outputs` the weighted
+    values. A part with no visible key has a sum of zero, and its output is undefined.
+    """
+
+    outputs: mx.array  # [queries, heads, parts, D]
+    maxima: mx.array  # [queries, heads, parts]
+    sums: mx.array  # [queries, heads, parts]
+
+
+def join(partials: Sequence[Partials], axis: int = 2) -> Partials:
+    """Put the parts side by side or, along axis 0, the queries."""
+    return Partials(*(mx.concatenate(list(arrays), axis) for arrays in zip(*partials, strict=True)))
+
+
+def fold(partials: Partials) -> Partials:
+    """Combine all parts into one."""
+    outputs, maxima, sums = partials
+    if sums.shape[2] == 1:
+        return partials
+    maximum = maxima.max(2, keepdims=True)
+    weights = mx.exp(maxima - maximum)
+    weighted = mx.where(sums[..., None] == 0, 0.0, outputs * weights[..., None])
+    return Partials(weighted.sum(2, keepdims=True), maximum, (sums * weights).sum(2, keepdims=True))
+
+
+def merge(partials: Partials, sinks: mx.array | None, dtype: mx.Dtype, gpu: Gpu | None) -> mx.array:
+    """Finish attention: `[queries, heads, D]`, cast once. A row with no visible key is zero."""
+    queries, heads, _, head_dim = partials.outputs.shape
+    if gpu is not None:
+        sinks = _no_sinks(heads) if sinks is None else sinks.astype(mx.float32)
+        (merged,) = _MERGE(
+            gpu,
+            inputs={**{n: mx.contiguous(a) for n, a in partials._asdict().items()}, "sinks": sinks},
+            outputs={"merged": ((queries, heads, head_dim), dtype)},
+            template={"T": dtype, "D": head_dim},
+            threadgroups=(queries, heads, 1),
+            threads=head_dim,
+        )
+        return merged
+    output, maximum, total = fold(partials)
+    empty = total == 0
+    if sinks is not None:
+        total = total + mx.exp(sinks.astype(mx.float32)[:, None] - maximum)
+    return mx.where(empty, 0.0, output.squeeze(2) / total).astype(dtype)
+
+
+@cache
+def _no_sinks(heads: int) -> mx.array:
+    return mx.array([-float("inf")] * heads)

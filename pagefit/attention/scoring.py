@@ -1,0 +1,52 @@
+"""How the product of a query and a key becomes a score, and which keys a query sees."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import mlx.core as mx
+
+from pagefit.attention.plan import Span
+
+_UNBOUNDED = 1 << 30
+
+
+@dataclass(frozen=True, eq=False)
+class Scoring:
+    """In order: the scale, the soft cap, then the mask, causality and the window."""
+
+    scale: float
+    causal: bool = True
+    window: int | None = None  # a query sees keys fewer than this many positions away
+    softcap: float | None = None
+    mask: mx.array | None = None  # [spans, heads, queries, key positions], boolean or additive
+    sinks: mx.array | None = None  # [heads]
+
+    @property
+    def behind(self) -> int:
+        """How far before itself a query sees."""
+        return _UNBOUNDED if self.window is None else min(self.window - 1, _UNBOUNDED)
+
+    @property
+    def ahead(self) -> int:
+        return 0 if self.causal else self.behind
+
+    def reach(self, span: Span) -> tuple[int, int]:
+        """The (start, end) positions of the span's keys that at least one of its queries sees."""
+        start = max(span.key_start, span.query_position - self.behind)
+        end = min(span.key_end, span.query_position + span.query_count + self.ahead)
+        return start, max(start, end)
+
+    def in_reach(self, span: Span, start: int, end: int) -> mx.array | None:
+        """`[queries, end - start]` by position alone, or None if every query sees every key."""
+        first, last = span.query_position, span.query_position + span.query_count - 1
+        if last - start <= self.behind and end - 1 - first <= self.ahead:
+            return None
+        queries, keys = mx.arange(first, last + 1)[:, None], mx.arange(start, end)
+        return (keys >= queries - self.behind) & (keys <= queries + self.ahead)
+
+    @cached_property
+    def kernel_inputs(self) -> dict[str, mx.array]:
+        """What a kernel's `Scoring` is built from, padded to Metal's eight elements."""
+        settings = [self.scale, self.softcap or 0.0, self.behind, self.ahead, 0, 0, 0, 0]
+        mask = mx.array([[[[True] * 8]]]) if self.mask is None else self.mask
+        return {"settings": mx.array(settings, mx.float32), "mask": mask}

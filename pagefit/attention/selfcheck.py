@@ -1,0 +1,134 @@
+"""Kernels prove themselves on the actual device before they serve a request."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from pagefit.attention import decode
+from pagefit.attention.batch import Batch
+from pagefit.attention.plan import PAGE_TOKENS, Span, pages_for
+from pagefit.attention.policy import KERNEL_HEAD_DIMS, Gpu
+from pagefit.attention.pool import PagedKV, Slots
+from pagefit.attention.scoring import Scoring
+from pagefit.attention.step import Kernels
+
+log = logging.getLogger(__name__)
+
+_KEY_COUNTS = (203, 37)  # neither ends with a page or a tile
+_TOLERANCES = {mx.float32: 1e-5, mx.float16: 1e-3, mx.bfloat16: 4e-3}
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape for which kernels are compiled."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: mx.Dtype
+
+
+@dataclass(frozen=True)
+class Check:
+    kernel: str
+    error: float  # relative L2 against the reference
+    seconds: float  # compiling included
+    failure: str | None
+
+
+def choose_kernels(gpu: Gpu | None, shape: Heads, decode_splits: int | None) -> Kernels:
+    """The kernels that this model can use and that pass. The portable route does the rest."""
+    checks = run_checks(gpu, shape) if gpu else []
+    for check in checks:
+        if check.failure:
+            log.warning(
+                "The %s %s kernel failed its self-check (%s). The portable route takes over.",
+                *(gpu, check.kernel, check.failure),
+            )
+    passed = {check.kernel: gpu for check in checks if not check.failure}
+    return Kernels(**passed, decode_splits=decode_splits)
+
+
+def run_checks(gpu: Gpu, shape: Heads) -> list[Check]:
+    checks = [_run("write", lambda: _write_error(gpu, shape), tolerance=0)]
+    writer = None if checks[0].failure else gpu
+    if shape.head_dim in KERNEL_HEAD_DIMS:
+        tolerance = _TOLERANCES[shape.dtype]
+        checks.append(_run("decode", lambda: _decode_error(gpu, writer, shape), tolerance))
+    return checks
+
+
+def _run(kernel: str, measure: Callable[[], float], tolerance: float) -> Check:
+    started = time.perf_counter()
+    try:
+        error = measure()
+        failure = None if error <= tolerance else f"error {error:.2g}, limit {tolerance:.2g}"
+    except Exception as fault:
+        error, failure = float("nan"), " ".join(str(fault).split())
+    return Check(kernel, error, time.perf_counter() - started, failure)
+
+
+class _Sample:
+    """Two sequences of random keys and values, written to shuffled pages."""
+
+    def __init__(self, shape: Heads, writer: Gpu | None) -> None:
+        self._random = np.random.default_rng(0)
+        self._shape = shape
+        pages = [pages_for(count) for count in _KEY_COUNTS]
+        shuffled = self._random.permutation(sum(pages)).astype(np.int32)
+        self.tables = np.split(shuffled, np.cumsum(pages)[:-1])
+        self.kv = PagedKV.allocate(sum(pages), shape.kv_heads, shape.head_dim, shape.dtype)
+        self.k, self.v = (self.draw(sum(_KEY_COUNTS), shape.kv_heads) for _ in range(2))
+        self.slots = np.concatenate([span.written_slots() for span in self.spans(_KEY_COUNTS)])
+        self.kv.write(self.k, self.v, Slots(self.slots), writer)
+
+    def draw(self, rows: int, heads: int) -> mx.array:
+        values = self._random.standard_normal((rows, heads, self._shape.head_dim), np.float32)
+        return mx.array(values).astype(self._shape.dtype)
+
+    def spans(self, query_counts: tuple[int, ...]) -> list[Span]:
+        sequences = zip(query_counts, _KEY_COUNTS, self.tables, strict=True)
+        return [Span(keys - count, count, 0, keys, pages) for count, keys, pages in sequences]
+
+    def reference(self, q: mx.array, batch: Batch, scale: float) -> NDArray[np.float64]:
+        group = self._shape.heads // self._shape.kv_heads
+        ends = np.cumsum(_KEY_COUNTS)[:-1]
+        keys, values = (np.split(_host(x).repeat(group, 1), ends) for x in (self.k, self.v))
+        outputs = []
+        for (span, rows), k, v in zip(batch.rows(), keys, values, strict=True):
+            scores = _host(q[rows]).swapaxes(0, 1) @ k.transpose(1, 2, 0) * scale
+            weights = np.exp(scores) * np.tri(span.query_count, len(k), span.query_position)
+            output = weights @ v.swapaxes(0, 1) / weights.sum(-1, keepdims=True)
+            outputs.append(output.swapaxes(0, 1))
+        return np.concatenate(outputs)
+
+
+def _write_error(gpu: Gpu, shape: Heads) -> float:
+    sample = _Sample(shape, gpu)
+    mx.eval(sample.kv.receipt)
+    pool = np.stack([_host(sample.kv.keys), _host(sample.kv.values)])
+    expected = np.zeros_like(pool)
+    for stored, new in zip(expected, (sample.k, sample.v), strict=True):
+        stored[sample.slots // PAGE_TOKENS, :, sample.slots % PAGE_TOKENS] = _host(new)
+    return _relative_error(pool, expected)
+
+
+def _decode_error(gpu: Gpu, writer: Gpu | None, shape: Heads) -> float:
+    sample = _Sample(shape, writer)
+    batch = Batch(sample.spans((1, 3)), shape.heads, shape.kv_heads, splits=3)
+    q, scoring = sample.draw(batch.query_count, shape.heads), Scoring(shape.head_dim**-0.5)
+    output = decode.attend(q, sample.kv, batch, scoring, gpu)
+    return _relative_error(_host(output), sample.reference(q, batch, scoring.scale))
+
+
+def _host(array: mx.array) -> NDArray[np.float64]:
+    return np.array(array.astype(mx.float32), np.float64)
+
+
+def _relative_error(actual: NDArray[np.float64], expected: NDArray[np.float64]) -> float:
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))

@@ -1,0 +1,195 @@
+"""The engine as other threads see it. Its own thread loads the model and makes every MLX call."""
+
+import logging
+import threading
+from collections import abc, defaultdict
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from pagefit.engine import admission, startup
+from pagefit.engine.loop import Loop
+from pagefit.engine.options import EngineOptions
+from pagefit.engine.request import (
+    Event,
+    Failed,
+    Finished,
+    InvalidRequest,
+    Listener,
+    QueueFull,
+    Request,
+    Unavailable,
+)
+from pagefit.engine.sequence import Sequence
+from pagefit.models.paged import PagedModel
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int = 0
+    waiting: int = 0
+    pages_used: int = 0
+    pages_total: int = 0
+    steps: int = 0
+    peak_memory_bytes: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Ticket:
+    """A submission that was accepted."""
+
+    listener: Listener
+    _sequences: list[Sequence]
+    _cancel: abc.Callable[[list[Sequence]], None]
+
+    def cancel(self, index: int | None = None) -> None:
+        """Stop one request, or all, before the next step. It is harmless after their end."""
+        self._cancel(self._sequences if index is None else [self._sequences[index]])
+
+
+class Engine:
+    def __init__(
+        self,
+        load: abc.Callable[[], PagedModel],
+        options: EngineOptions,
+        on_failure: abc.Callable[[], None] = lambda: None,
+    ) -> None:
+        self.failure: str | None = None
+        self.max_context = 0
+        self._load = load
+        self._options = options
+        self._on_failure = on_failure
+        self._stats = Stats()
+        self._started: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+
+        self._changed = threading.Condition()  # guards the fields below
+        self._live: dict[Sequence, tuple[Ticket, int]] = {}
+        self._arrived: list[Sequence] = []
+        self._cancelled: list[Sequence] = []
+        self._closed = False
+
+    def start(self) -> None:
+        """Return when the model is ready, or raise what went wrong."""
+        self._thread.start()
+        self._started.result()
+
+    def stop(self) -> None:
+        """Fail the requests that are left, and wait for the thread to let go of the device."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def stats(self) -> Stats:
+        return self._stats
+
+    def submit(self, requests: abc.Sequence[Request], listener: Listener) -> Ticket:
+        """Take all the requests, or raise `Refused` and take none."""
+        limit = self._max_running + self._options.max_queue
+        if len(requests) > limit:
+            raise InvalidRequest(
+                "prompt", f"That is {len(requests)} completions; the server takes {limit} at once."
+            )
+        for request in requests:
+            admission.check(request, self._geometry, self.max_context)
+        sequences = [Sequence(request, self.max_context) for request in requests]
+        ticket = Ticket(listener, sequences, self._cancel)
+        with self._changed:
+            if self._closed:
+                raise Unavailable(self.failure or "The server is shutting down.")
+            if len(self._live) + len(sequences) > limit:
+                raise QueueFull(
+                    f"The server has {len(self._live)} completions running or waiting, and takes "
+                    f"{limit}. Try again shortly, or raise --max-queue."
+                )
+            self._live |= {sequence: (ticket, index) for index, sequence in enumerate(sequences)}
+            self._arrived += sequences
+            self._changed.notify()
+        return ticket
+
+    def _cancel(self, sequences: list[Sequence]) -> None:
+        with self._changed:
+            self._cancelled += [s for s in sequences if self._live.pop(s, None)]
+            self._changed.notify()
+
+    def _run(self) -> None:
+        try:
+            self._serve(self._prepare())
+        except BaseException as error:
+            if not self._started.done():
+                self._started.set_exception(error)
+                return
+            log.exception("The engine cannot go on")
+            self.failure = f"The engine has stopped: {type(error).__name__}: {error}"
+        finally:
+            with self._changed:
+                self._closed = True
+                left = list(self._live)
+            self._report(
+                [(s, Failed(self.failure or "The server is shutting down.")) for s in left]
+            )
+            if self.failure:
+                self._on_failure()
+            # Left to the thread's destructors, this races with the end of the process on CUDA.
+            mx.clear_streams()
+
+    def _prepare(self) -> Loop:
+        model = self._load()
+        capacity, scheduler, runner = startup.prepare(model, self._options)
+        self._geometry, self._max_running = model.geometry, capacity.max_running
+        self.max_context = capacity.max_context
+        return Loop(scheduler, runner, self._report)
+
+    def _serve(self, loop: Loop) -> None:
+        self._publish(loop)
+        self._started.set_result(None)
+        while self._take_changes(loop):
+            self._publish(loop)
+            loop.step()
+            self._publish(loop)
+        mx.synchronize()
+
+    def _take_changes(self, loop: Loop) -> bool:
+        """Wait for work, and hand arrivals and cancellations over. False means stop."""
+        with self._changed:
+            self._changed.wait_for(lambda: loop.busy or self._arrived or self._closed)
+            arrived, self._arrived = self._arrived, []
+            cancelled, self._cancelled = self._cancelled, []
+        for sequence in arrived:
+            loop.scheduler.add(sequence)
+        for sequence in cancelled:
+            if not sequence.ended:
+                loop.scheduler.remove(sequence)
+        return not self._closed
+
+    def _publish(self, loop: Loop) -> None:
+        scheduler = loop.scheduler
+        self._stats = Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            pages_used=sum(pool.used for pool in scheduler.pools),
+            pages_total=sum(pool.size for pool in scheduler.pools),
+            steps=loop.steps,
+            peak_memory_bytes=mx.get_peak_memory(),
+        )
+
+    def _report(self, events: list[tuple[Sequence, Event]]) -> None:
+        by_ticket: dict[Ticket, list[tuple[int, Event]]] = defaultdict(list)
+        with self._changed:
+            for sequence, event in events:
+                if sequence in self._live:
+                    ticket, index = self._live[sequence]
+                    by_ticket[ticket].append((index, event))
+                    if isinstance(event, Finished | Failed):
+                        del self._live[sequence]
+        for ticket, own_events in by_ticket.items():
+            try:
+                ticket.listener(own_events)
+            except Exception:
+                log.exception("A listener failed, so its requests are cancelled")
+                ticket.cancel()

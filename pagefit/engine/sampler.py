@@ -1,0 +1,93 @@
+"""Draw one token for each row of logits, every row by its own request's rules."""
+
+import hashlib
+
+import mlx.core as mx
+import numpy as np
+
+from pagefit.engine.request import Sampling
+from pagefit.engine.sequence import Sequence
+
+NO_TOKEN = -1
+"""Drawn for a row whose logits hold a NaN or an infinity."""
+
+_GREEDY_BELOW = 1e-5  # dividing by less overflows
+
+
+def sample(logits: mx.array, sequences: list[Sequence]) -> mx.array:
+    """`[rows, vocabulary]` float32 to `[rows]` int32."""
+    logits = _add_bias_and_penalties(_penalise_repeats(logits, sequences), sequences)
+    tokens = logits.argmax(-1).astype(mx.int32)
+    rows = [i for i, s in enumerate(sequences) if s.request.sampling.temperature >= _GREEDY_BELOW]
+    if len(rows) == len(sequences):
+        tokens = _draw(logits, sequences)
+    elif rows:
+        tokens[mx.array(rows)] = _draw(logits[mx.array(rows)], [sequences[i] for i in rows])
+    return mx.where(mx.isfinite(logits.max(-1)), tokens, NO_TOKEN)
+
+
+def _penalise_repeats(logits: mx.array, sequences: list[Sequence]) -> mx.array:
+    penalties = [sequence.request.sampling.repetition_penalty for sequence in sequences]
+    seen = {row: s.distinct_tokens() for row, s in enumerate(sequences) if penalties[row] != 1}
+    if not seen:
+        return logits
+    rows = mx.array(np.concatenate([np.full_like(ids, row) for row, ids in seen.items()]))
+    tokens = mx.array(np.concatenate(list(seen.values())))
+    old, penalty = logits[rows, tokens], mx.array(penalties, mx.float32)[rows]
+    penalised = mx.array(logits)
+    penalised[rows, tokens] = mx.where(old > 0, old / penalty, old * penalty)
+    return penalised
+
+
+def _add_bias_and_penalties(logits: mx.array, sequences: list[Sequence]) -> mx.array:
+    changes: list[tuple[int, int, float]] = []
+    for row, sequence in enumerate(sequences):
+        rules = sequence.request.sampling
+        changes += [(row, token, bias) for token, bias in rules.logit_bias.items()]
+        if rules.presence_penalty or rules.frequency_penalty:
+            changes += [
+                (row, token, -rules.presence_penalty - rules.frequency_penalty * count)
+                for token, count in sequence.generated.items()
+            ]
+    if not changes:
+        return logits
+    rows, tokens, amounts = zip(*changes, strict=True)
+    return logits.at[mx.array(rows), mx.array(tokens)].add(mx.array(amounts, mx.float32))
+
+
+def _draw(logits: mx.array, sequences: list[Sequence]) -> mx.array:
+    """The Gumbel-max trick. Unlike a walk along cumulative probabilities, it picks the same token
+    when the rest of the batch changes the last bits of the logits."""
+    rules = [sequence.request.sampling for sequence in sequences]
+    temperature = _column([rule.temperature for rule in rules])
+    scaled = (logits - logits.max(-1, keepdims=True)) / temperature
+    keys = mx.array(np.stack([_random_key(sequence) for sequence in sequences]))
+    noise = mx.vmap(lambda key: mx.random.gumbel(logits.shape[1:], key=key))(keys)
+    noisy = mx.where(scaled >= _lowest_kept(scaled, rules), scaled + noise, -mx.inf)
+    return noisy.argmax(-1).astype(mx.int32)
+
+
+def _lowest_kept(scaled: mx.array, rules: list[Sampling]) -> mx.array:
+    """`[rows, 1]`: the threshold that top-k, top-p and min-p set. A row's largest value is 0."""
+    lowest = mx.log(_column([rule.min_p for rule in rules]))
+    if all(rule.top_k == 0 and rule.top_p == 1 for rule in rules):
+        return lowest
+    vocabulary = scaled.shape[1]
+    top_k = [min(rule.top_k or vocabulary, vocabulary) for rule in rules]
+    ranked = -mx.sort(-scaled, axis=-1)[:, : max(top_k)]
+    in_top_k = mx.arange(max(top_k)) < mx.array(top_k)[:, None]
+    weights = mx.where(in_top_k, mx.exp(ranked), 0)
+    # Rounding must not cut the tail of a row that asked for all of it.
+    top_p = _column([rule.top_p if rule.top_p < 1 else 2 for rule in rules])
+    in_top_p = weights.cumsum(-1, inclusive=False) < top_p * weights.sum(-1, keepdims=True)
+    return mx.maximum(lowest, mx.where(in_top_k & in_top_p, ranked, 0).min(-1, keepdims=True))
+
+
+def _random_key(sequence: Sequence) -> np.ndarray:
+    """From the seed and position alone, so that neither the batch nor a restart changes a draw."""
+    digest = hashlib.blake2b(f"{sequence.seed}:{len(sequence.tokens)}".encode(), digest_size=8)
+    return np.frombuffer(digest.digest(), np.uint32)
+
+
+def _column(values: list[float]) -> mx.array:
+    return mx.array(values, mx.float32)[:, None]

@@ -1,0 +1,62 @@
+"""Run requests through a real engine and collect what they report."""
+
+import threading
+from contextlib import contextmanager
+
+from pagefit.engine.engine import Engine
+from pagefit.engine.options import EngineOptions
+from pagefit.engine.request import Failed, Finished, Generated, Request, Sampling
+from pagefit.models.checkpoint import open_checkpoint
+from pagefit.models.loader import load_model
+
+PATIENCE_SECONDS = 240
+
+
+@contextmanager
+def running_engine(model, *, dtype="float32", wrap=lambda model: model, **options):
+    checkpoint = open_checkpoint(str(model))
+    engine = Engine(lambda: wrap(load_model(checkpoint, dtype=dtype)), EngineOptions(**options))
+    engine.start()
+    try:
+        yield engine
+    finally:
+        engine.stop()
+
+
+def greedy(prompt, max_tokens, **fields):
+    return Request(prompt, max_tokens, Sampling(temperature=0), **fields)
+
+
+class Replies:
+    """One submission."""
+
+    def __init__(self, engine, requests):
+        self.events = [[] for _ in requests]
+        self._changed = threading.Condition()
+        self.ticket = engine.submit(requests, self._listen)
+
+    def _listen(self, events):
+        with self._changed:
+            for index, event in events:
+                self.events[index].append(event)
+            self._changed.notify_all()
+
+    def wait(self, condition=None):
+        with self._changed:
+            assert self._changed.wait_for(condition or self.ended, PATIENCE_SECONDS)
+        return self
+
+    def ended(self):
+        return all(events and isinstance(events[-1], Finished | Failed) for events in self.events)
+
+    @property
+    def tokens(self):
+        return [[e.token for e in events if isinstance(e, Generated)] for events in self.events]
+
+    @property
+    def endings(self):
+        return [events[-1] for events in self.events]
+
+
+def generate(engine, *requests):
+    return Replies(engine, requests).wait()
