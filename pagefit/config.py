@@ -58,6 +58,7 @@ def _split_at_commas(value: object) -> object:
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_split_at_commas)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_boolean)]
+CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_refuse_boolean)]
 Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_refuse_boolean)]
 Dtype = Literal["float32", "float16", "bfloat16"]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower_case)]
@@ -90,7 +91,7 @@ class Settings(BaseSettings):
     """The most tokens in one step. By default chosen for the device."""
     decode_concurrency: Count = EngineOptions.decode_concurrency
     """The most sequences running at once."""
-    max_queue: Count = EngineOptions.max_queue
+    max_queue: CountOrZero = EngineOptions.max_queue
     """The most sequences waiting for their turn."""
     decode_splits: Count | None = EngineOptions.decode_splits
     """How many parts decode attention splits a sequence's keys into. By default MLX_SDPA_BLOCKS

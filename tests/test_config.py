@@ -46,9 +46,9 @@ def test_flags_beat_variables_which_beat_the_file_which_beats_mlx(load):
 
 
 def test_sources_combine_setting_by_setting(load):
-    settings = load("--port=0", PAGEFIT_DTYPE="float16", file="max_context = 9\nmax-queue = 5")
+    settings = load("--port=0", PAGEFIT_DTYPE="float16", file="max_context = 9\nmax-queue = 0")
     assert (settings.port, settings.dtype) == (0, "float16")
-    assert (settings.max_context, settings.max_queue) == (9, 5)
+    assert (settings.max_context, settings.max_queue) == (9, 0)
 
 
 def test_a_flag_turns_off_what_the_file_turned_on(load):
