@@ -14,6 +14,8 @@ def prepare() -> None:
     # On CUDA, MLX raises once it has seen a few hundred distinct shapes, as any server soon does.
     # The other back ends do not read this.
     os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
+    # Left on, GPUs round the operands of a float32 matmul to 10 bits, and FP32 partials with them.
+    os.environ.setdefault("MLX_ENABLE_TF32", "0")
     if installation.is_installed("mlx-cpu"):
         blas.load_openblas()
     try:
