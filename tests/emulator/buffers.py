@@ -28,14 +28,14 @@ class Buffer:
         low, high = byte_bounds(view) if view.size else (view.ctypes.data,) * 2
         self.size_bytes = high - low
         self._start = low
-        self._original = self._copy = None
         if self.size_bytes <= sparse_bytes:
             self._start = native.map_guarded(self.size_bytes)
             weakref.finalize(self, native.unmap_guarded, self._start, self.size_bytes)
-            self._original = _bytes_at(low, self.size_bytes)
-            self._copy = _bytes_at(self._start, self.size_bytes)
-            self._copy[:] = self._original
         self.address = self._start + view.ctypes.data - low
+        copied_bytes = 0 if self._start == low else self.size_bytes
+        self.original = _bytes_at(low, copied_bytes)
+        self.copy = _bytes_at(self._start, copied_bytes)
+        self.copy[:] = self.original
 
     def distance_to(self, address: int) -> int:
         return max(self._start - address, address - (self._start + self.size_bytes - 1), 0)
@@ -44,11 +44,10 @@ class Buffer:
 def write_back(buffers: list[Buffer]) -> None:
     """Carry the kernel's writes over to the arrays themselves."""
     # Views may overlap, so all changes are found before any is made, and only they are copied.
-    copied = [buffer for buffer in buffers if buffer._copy is not None]
-    changes = [buffer._copy != buffer._original for buffer in copied]
-    for buffer, changed in zip(copied, changes, strict=True):
+    changes = [buffer.copy != buffer.original for buffer in buffers]
+    for buffer, changed in zip(buffers, changes, strict=True):
         if changed.any():
-            np.copyto(buffer._original, buffer._copy, where=changed)
+            np.copyto(buffer.original, buffer.copy, where=changed)
 
 
 def _bytes_at(address: int, count: int) -> np.ndarray:

@@ -104,7 +104,6 @@ def _describe(failure: native.Failure, dispatch: Dispatch, buffers: list[Buffer]
             offset = failure.address - nearest.address
             message += f" at byte {offset} of `{nearest.name}`, which spans {nearest.size_bytes}"
     lines = dispatch.source.split("\n")
-    # A builtin called from inside the stand-in headers may give a line of theirs.
     if 0 < failure.line <= len(lines):
         message += f"\n{failure.line} | {lines[failure.line - 1].strip()}"
     return message

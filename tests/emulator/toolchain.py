@@ -52,7 +52,8 @@ def cached(name: str, content: str, make: Callable[[Path], object]) -> Path:
 @cache
 def _fingerprint() -> str:
     """Changes with anything, other than a kernel's source, that could change a build."""
-    recipes = [HERE / f"{name}.py" for name in ("gate", "native", "toolchain", "translate")]
+    modules = ("gate", "native", "syntax_tree", "toolchain", "translate")
+    recipes = [HERE / f"{name}.py" for name in modules]
     files = sorted([*HERE.glob("include/*"), *HERE.glob("runtime/*"), *recipes])
     tools = f"{distribution('ziglang').version} {TARGET} {CACHE}"
     return tools + "".join(file.read_text() for file in files)

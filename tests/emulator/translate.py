@@ -10,7 +10,7 @@ _THREADGROUP_VARIABLE = re.compile(
 )
 _INSTANTIATION = re.compile(r"^template \[\[host_name.* decltype\((?P<kernel>.*?)\) .*$", re.M)
 _DROPPED = re.compile(
-    r"#include\s*<metal_\w+>"
+    r"#include\s*<metal_\w+>|\[\[threadgroup\(\d+\)\]\]"
     # Unrolling changes no result and multiplies the time to compile.
     r'|_Pragma\("(?:clang loop )?unroll[^"]*"\)|#pragma (?:clang loop )?unroll.*'
 )

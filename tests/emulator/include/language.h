@@ -1,6 +1,7 @@
 // Metal's keywords and scalar types.
 #pragma once
 
+// OpenCL's __private would not do: a member function could not hand out its own fields.
 #define thread
 
 #ifdef __OPENCL_CPP_VERSION__
@@ -9,6 +10,10 @@
 #define constant const __constant
 // OpenCL's own half comes with restrictions that Metal's does not have.
 #define half _Float16
+// Ordinary names in Metal, keywords in OpenCL.
+#define global global_
+#define local local_
+#define generic generic_
 #else
 #define device
 #define threadgroup

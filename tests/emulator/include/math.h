@@ -7,7 +7,6 @@
 #define M_LN2_F 0.69314718055994530942f
 #define M_PI_F 3.14159265358979323846f
 
-// Each macro defines `name` on the scalar type T and on vectors of T.
 #define ON_VECTORS(T, Result, name, parameters, arguments)  \
   template <int N>                                          \
   constexpr vec<Result, N> name parameters {                \
@@ -15,50 +14,53 @@
     for (int i = 0; i < N; i++) result[i] = name arguments; \
     return result;                                          \
   }
-#define LIKE_X(T) conditional_t<(N > 0), vec<T, N>, void>
-#define UNARY(T, Result, name, value)             \
+// N is deduced from x alone, so that the other arguments may be scalars.
+#define LIKE_X(T) conditional_t<true, vec<T, N>, void>
+
+// Each of these defines `name` on the scalar type T and on vectors of T.
+#define UNARY(T, Result, name, value)               \
   inline Result name(T x) { return Result(value); } \
   ON_VECTORS(T, Result, name, (vec<T, N> x), (x[i]))
-#define BINARY(T, name, value)                   \
+#define BINARY(T, name, value)                    \
   constexpr T name(T x, T y) { return T(value); } \
   ON_VECTORS(T, T, name, (vec<T, N> x, LIKE_X(T) y), (x[i], y[i]))
 #define TERNARY(T, name, value)                        \
   constexpr T name(T x, T y, T z) { return T(value); } \
   ON_VECTORS(T, T, name, (vec<T, N> x, LIKE_X(T) y, LIKE_X(T) z), (x[i], y[i], z[i]))
 
-#define FLOAT_FUNCTIONS(T)                       \
-  UNARY(T, T, abs, __builtin_fabsf(x))           \
-  UNARY(T, T, fabs, __builtin_fabsf(x))          \
-  UNARY(T, T, ceil, __builtin_ceilf(x))          \
-  UNARY(T, T, floor, __builtin_floorf(x))        \
-  UNARY(T, T, rint, __builtin_rintf(x))          \
-  UNARY(T, T, exp, __builtin_expf(x))            \
-  UNARY(T, T, exp2, __builtin_exp2f(x))          \
-  UNARY(T, T, log, __builtin_logf(x))            \
-  UNARY(T, T, log2, __builtin_log2f(x))          \
-  UNARY(T, T, sqrt, __builtin_sqrtf(x))          \
-  UNARY(T, T, rsqrt, 1 / __builtin_sqrtf(x))     \
-  UNARY(T, T, sin, __builtin_sinf(x))            \
-  UNARY(T, T, cos, __builtin_cosf(x))            \
-  UNARY(T, T, tanh, __builtin_tanhf(x))          \
-  BINARY(T, divide, x / y)                       \
-  BINARY(T, pow, __builtin_powf(x, y))           \
-  BINARY(T, max, __builtin_fmaxf(x, y))          \
-  BINARY(T, min, __builtin_fminf(x, y))          \
-  BINARY(T, fmax, __builtin_fmaxf(x, y))         \
-  BINARY(T, fmin, __builtin_fminf(x, y))         \
-  TERNARY(T, fma, __builtin_fmaf(x, y, z))       \
+#define FLOAT_FUNCTIONS(T)                   \
+  UNARY(T, T, abs, __builtin_fabsf(x))       \
+  UNARY(T, T, fabs, __builtin_fabsf(x))      \
+  UNARY(T, T, ceil, __builtin_ceilf(x))      \
+  UNARY(T, T, floor, __builtin_floorf(x))    \
+  UNARY(T, T, rint, __builtin_rintf(x))      \
+  UNARY(T, T, exp, __builtin_expf(x))        \
+  UNARY(T, T, exp2, __builtin_exp2f(x))      \
+  UNARY(T, T, log, __builtin_logf(x))        \
+  UNARY(T, T, log2, __builtin_log2f(x))      \
+  UNARY(T, T, sqrt, __builtin_sqrtf(x))      \
+  UNARY(T, T, rsqrt, 1 / __builtin_sqrtf(x)) \
+  UNARY(T, T, sin, __builtin_sinf(x))        \
+  UNARY(T, T, cos, __builtin_cosf(x))        \
+  UNARY(T, T, tanh, __builtin_tanhf(x))      \
+  BINARY(T, divide, x / y)                   \
+  BINARY(T, pow, __builtin_powf(x, y))       \
+  BINARY(T, max, __builtin_fmaxf(x, y))      \
+  BINARY(T, min, __builtin_fminf(x, y))      \
+  BINARY(T, fmax, __builtin_fmaxf(x, y))     \
+  BINARY(T, fmin, __builtin_fminf(x, y))     \
+  TERNARY(T, fma, __builtin_fmaf(x, y, z))   \
   TERNARY(T, clamp, min(max(x, y), z))
 
-#define FLOAT_TESTS(T)                     \
+#define FLOAT_TESTS(T)                             \
   UNARY(T, bool, isnan, __builtin_isnan(float(x))) \
   UNARY(T, bool, isinf, __builtin_isinf(float(x))) \
   UNARY(T, bool, isfinite, __builtin_isfinite(float(x)))
 
-#define INTEGER_FUNCTIONS(T)        \
-  UNARY(T, T, abs, x < 0 ? -x : x)  \
-  BINARY(T, max, x < y ? y : x)     \
-  BINARY(T, min, y < x ? y : x)     \
+#define INTEGER_FUNCTIONS(T)       \
+  UNARY(T, T, abs, x < 0 ? -x : x) \
+  BINARY(T, max, x < y ? y : x)    \
+  BINARY(T, min, y < x ? y : x)    \
   TERNARY(T, clamp, min(max(x, y), z))
 
 #define SELECT(T)                                            \

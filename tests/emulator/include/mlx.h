@@ -15,3 +15,9 @@ struct Limits {
   static constexpr constant T min =
       is_floating_point_v<T> ? -numeric_limits<T>::infinity() : numeric_limits<T>::lowest();
 };
+
+#ifdef __OPENCL_CPP_VERSION__
+// MLX steps pointers by its Int<N>. In OpenCL, clang overlooks the built-in operator for that.
+template <typename T, typename Step, typename = enable_if_t<__is_class(Step)>>
+void operator+=(T*& pointer, Step step);
+#endif

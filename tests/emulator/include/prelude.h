@@ -6,16 +6,7 @@
 
 #pragma clang system_header
 
-#ifdef __OPENCL_CPP_VERSION__
-#pragma OPENCL EXTENSION __cl_clang_function_pointers : enable
-#pragma OPENCL EXTENSION __cl_clang_variadic_functions : enable
-#endif
 #include "../runtime/abi.h"
-#ifdef __OPENCL_CPP_VERSION__
-#pragma OPENCL EXTENSION __cl_clang_function_pointers : disable
-#pragma OPENCL EXTENSION __cl_clang_variadic_functions : disable
-#endif
-
 #include "language.h"
 #include "traits.h"
 #include "vec.h"

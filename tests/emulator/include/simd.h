@@ -86,10 +86,10 @@ template <typename T>
 using if_simd_type =
     enable_if_t<!is_same_v<T, bool> && !is_same_v<T, long> && !is_same_v<T, ulong>, T>;
 
-#define SHUFFLE(name, relative)                              \
-  template <typename T>                                      \
-  if_simd_type<T> name(T value, ushort lane, CALLER_LINE) {  \
-    return emulator::shuffle(value, lane, relative, line);   \
+#define SHUFFLE(name, relative)                             \
+  template <typename T>                                     \
+  if_simd_type<T> name(T value, ushort lane, CALLER_LINE) { \
+    return emulator::shuffle(value, lane, relative, line);  \
   }
 SHUFFLE(simd_shuffle, false)
 SHUFFLE(simd_broadcast, false)

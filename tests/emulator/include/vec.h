@@ -78,7 +78,7 @@ struct vec : emulator::Components<T, N> {
 
 } // namespace metal
 
-#define VECTORS_OF(T, name)          \
+#define VECTORS_OF(T, name)         \
   using name##2 = metal::vec<T, 2>; \
   using name##3 = metal::vec<T, 3>; \
   using name##4 = metal::vec<T, 4>;

@@ -20,17 +20,6 @@ struct Position {
   unsigned threads_per_simdgroup;
 };
 
-// The body of a SIMD-group operation. It runs once for the whole group, on the operands of
-// every lane, and leaves the results in them. A lane that has returned has null operands.
-struct Lanes {
-  void* operands[simd_width];
-  int line;
-};
-using Collective = void(const Lanes& lanes);
-
-// Suspends the thread until all live lanes of its SIMD group are here and `collective` has run.
-void meet_simdgroup(Collective* collective, void* operands, int line);
-
 // Suspends the thread until all live threads of its threadgroup are here.
 void meet_threadgroup(int line);
 
@@ -43,7 +32,23 @@ void multiply_accumulate(MatrixOperands& operands, int line);
 // The storage behind a threadgroup variable. The address of `name` tells declarations apart.
 void* threadgroup_variable(const char* name, unsigned long bytes);
 
+// The gate reads this file as OpenCL, which has no function pointers and no variadic functions.
+#ifndef __OPENCL_CPP_VERSION__
+
+// The body of a SIMD-group operation. It runs once for the whole group, on the operands of
+// every lane, and leaves the results in them. A lane that has returned has null operands.
+struct Lanes {
+  void* operands[simd_width];
+  int line;
+};
+using Collective = void(const Lanes& lanes);
+
+// Suspends the thread until all live lanes of its SIMD group are here and `collective` has run.
+void meet_simdgroup(Collective* collective, void* operands, int line);
+
 // Abandons the launch. `line` is in the Metal source, or 0 if unknown.
 [[noreturn]] void fail(int line, const char* format, ...);
+
+#endif
 
 } // namespace emulator

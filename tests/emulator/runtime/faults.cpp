@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "cpu.h"
 #include "launch.h"
@@ -40,6 +41,9 @@ void on_signal(int signal, siginfo_t* info, void*) {
 struct CheckedLine {
   const char* file;
   int line;
+
+  // A check inside the stand-in headers has a line of theirs, which would only mislead.
+  int in_kernel() const { return strcmp(file, "kernel.metal") == 0 ? line : 0; }
 };
 
 } // namespace
@@ -53,8 +57,10 @@ void fail(int line, const char* format, ...) {
   siglongjmp(abandon, 1);
 }
 
-#define ON_FAILED_CHECK(check, message) \
-  extern "C" void __ubsan_handle_##check##_abort(const CheckedLine* at) { fail(at->line, message); }
+#define ON_FAILED_CHECK(check, message)                                   \
+  extern "C" void __ubsan_handle_##check##_abort(const CheckedLine* at) { \
+    fail(at->in_kernel(), message);                                       \
+  }
 
 ON_FAILED_CHECK(out_of_bounds, "out-of-bounds index into an array")
 ON_FAILED_CHECK(add_overflow, "a signed sum overflowed")
