@@ -1,0 +1,83 @@
+"""The server's port: claimed before the model loads, opened and announced after."""
+
+import errno
+import ipaddress
+import json
+import shlex
+import socket
+
+from pagefit.errors import StartupError
+
+
+def claim_port(host: str, port: int) -> socket.socket:
+    """Hold the port. Connections are refused until `open_port`."""
+    try:
+        found = socket.getaddrinfo(
+            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"Cannot resolve --host {host!r}: {error}") from None
+    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    try:
+        # asyncio turns Nagle's algorithm off only on sockets that name their protocol.
+        claimed = socket.socket(family, kind, protocol)
+    except OSError as error:
+        raise _cannot_listen(host, port, error) from None
+    try:
+        _bind(claimed, address)
+    except OSError as error:
+        claimed.close()
+        raise _cannot_listen(host, port, error) from None
+    return claimed
+
+
+def open_port(claimed: socket.socket) -> None:
+    try:
+        _allow_reuse(claimed)  # connections inherit it, which lets the next run start at once
+        claimed.listen(socket.SOMAXCONN)
+    except OSError as error:
+        host, port = claimed.getsockname()[:2]
+        raise _cannot_listen(host, port, error) from None
+
+
+def announcement(host: str, port: int, model_name: str, *, chat: bool) -> str:
+    """The URL, and a command that tries it. `host` is the address that was bound."""
+    address = ipaddress.ip_address(host)
+    url = _url(host, port)
+    if address.is_unspecified:
+        reachable = _url("::1" if address.version == 6 else "127.0.0.1", port)
+    else:
+        reachable = url
+    body: dict[str, object] = {"model": model_name, "max_tokens": 64}
+    if chat:
+        body["messages"] = [{"role": "user", "content": "Say hello."}]
+    else:
+        body["prompt"] = "Once upon a time"
+    route = f"{reachable}/v1/{'chat/' if chat else ''}completions"
+    curl = ["curl", route, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
+    return f"Serving {model_name} at {url}\n{shlex.join(curl)}"
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _bind(claimed: socket.socket, address: tuple[object, ...]) -> None:
+    """Reuse comes second, because Linux shares such a socket's port until it listens."""
+    try:
+        claimed.bind(address)
+    except OSError:  # perhaps only the last run's connections, still closing
+        _allow_reuse(claimed)
+        claimed.bind(address)
+
+
+def _allow_reuse(claimed: socket.socket) -> None:
+    claimed.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+
+
+def _cannot_listen(host: str, port: int, error: OSError) -> StartupError:
+    if error.errno == errno.EADDRINUSE:
+        return StartupError(f"Port {port} is already in use on {host}. Pick another with --port.")
+    return StartupError(
+        f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and --port."
+    )

@@ -1,0 +1,45 @@
+"""The routes, and the errors of requests that reach none."""
+
+from dataclasses import asdict
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from pagefit.server.endpoint import error_response
+from pagefit.server.errors import ApiError, shorten
+from pagefit.server.openai.routes import add_openai_routes
+from pagefit.server.openai.wire import error_body
+from pagefit.server.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    add_openai_routes(app, service)
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        stats = asdict(service.engine.stats())
+        if failure := service.engine.failure:
+            return JSONResponse({"status": "failed", "reason": failure, **stats}, 503)
+        return JSONResponse({"status": "ok", **stats})
+
+    for kind in (ApiError, HTTPException, Exception):
+        app.add_exception_handler(kind, _answer_error)
+    return app
+
+
+async def _answer_error(request: Request, exception: Exception) -> Response:
+    route = f"{request.method} {shorten(request.scope['path'])}"
+    match exception:
+        case ApiError():
+            error = exception
+        case HTTPException(status_code=405, headers={"Allow": allowed}):
+            message = f"{route} is not allowed. Use {allowed}."
+            error = ApiError(message, None, "method_not_allowed", 405, {"Allow": allowed})
+        case HTTPException(status_code=404):
+            message = f"There is no {route}. A client's base URL should end in /v1."
+            error = ApiError(message, None, "unknown_url", 404)
+        case _:
+            error = ApiError("The server failed. Its log has the cause.", status=500)
+    return error_response(error, error_body(error))

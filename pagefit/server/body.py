@@ -1,0 +1,101 @@
+"""A request's body as JSON, within limits. The content type is not consulted."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from starlette.requests import Request
+
+from pagefit.server.errors import ApiError, invalid, shorten
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_DEPTH = 64
+MAX_BRACKETS = 1_000_000
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+Location = Sequence[str | int]
+
+
+async def read_body(request: Request) -> bytes:
+    """Stops at the limit, whether or not the client declared a length."""
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise ApiError("The body is compressed. Send it without Content-Encoding.", status=415)
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        _check_size(len(body))
+    return bytes(body)
+
+
+def parse_body(body: bytes) -> dict[str, Any]:
+    """A JSON object in which every number is finite and every string is whole Unicode."""
+    # Parsing holds the interpreter's lock, and millions of empty lists would hold it for seconds.
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise _too_large(f"The body has more than {MAX_BRACKETS:,} opening brackets.")
+    try:
+        content = json.loads(body)  # from bytes, json detects the encoding and a byte order mark
+    except RecursionError:
+        raise _too_deep(None) from None
+    except json.JSONDecodeError as error:
+        raise _malformed(f"is not valid JSON: {error}") from None
+    except UnicodeDecodeError as error:
+        raise _malformed(f"is not valid UTF-8 at byte {error.start}") from None
+    except ValueError:
+        raise _malformed("has an integer with thousands of digits") from None
+    if not isinstance(content, dict):
+        raise _malformed("must be a JSON object")
+    _check_values(content.items(), ())
+    return content
+
+
+def field_name(location: Location) -> str:
+    """("messages", 0, "role") is messages[0].role."""
+    steps = (f"[{step}]" if isinstance(step, int) else f".{shorten(step)}" for step in location)
+    return "".join(steps).removeprefix(".").encode(errors="backslashreplace").decode()
+
+
+def _check_values(members: Iterable[tuple[str | int, Any]], parent: Location) -> None:
+    if len(parent) >= MAX_DEPTH:
+        raise _too_deep(field_name(parent[:1]))
+    for key, value in members:
+        if isinstance(key, str):
+            _check_text(key, parent, key)
+        if isinstance(value, str):
+            _check_text(value, parent, key)
+        elif isinstance(value, float) and not math.isfinite(value):
+            raise invalid(field_name((*parent, key)), f"it must be a finite number, not {value}.")
+        elif isinstance(value, dict):
+            _check_values(value.items(), (*parent, key))
+        elif isinstance(value, list):
+            only_token_ids = set(map(type, value)) == {int}  # far quicker than a visit to each
+            _check_values(() if only_token_ids else enumerate(value), (*parent, key))
+
+
+def _check_text(text: str, parent: Location, key: str | int) -> None:
+    if not text.isascii() and (half := _SURROGATE.search(text)):
+        raise invalid(
+            field_name((*parent, key)),
+            f"character {half.start()} is half of a surrogate pair (\\u{ord(half[0]):x}). "
+            "The text was probably cut in the middle of an emoji.",
+        )
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        raise _too_large(f"The body is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+
+
+def _too_large(message: str) -> ApiError:
+    return ApiError(message, code="request_too_large", status=413)
+
+
+def _too_deep(param: str | None) -> ApiError:
+    return ApiError(f"The body is nested more than {MAX_DEPTH} levels deep.", param, "invalid_json")
+
+
+def _malformed(problem: str) -> ApiError:
+    return ApiError(f"The body {problem}.", code="invalid_json")

@@ -1,0 +1,137 @@
+"""The way of a generating request over HTTP, the same for every protocol."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from pagefit.server.adapter import Adapter, Json, Reply
+from pagefit.server.body import parse_body, read_body
+from pagefit.server.errors import ApiError
+from pagefit.server.generation import Generation
+from pagefit.server.job import Job, Output, PromptScores
+from pagefit.server.service import Service
+
+KEEP_ALIVE_S = 3.0
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_MOST_OUTPUTS_ON_LOOP = 512
+
+log = logging.getLogger(__name__)
+
+
+class Endpoint:
+    """An ASGI application: unlike a handler, it learns at once when its client leaves.
+
+    The log gets counts and codes only. Messages may quote the client's text.
+    """
+
+    def __init__(self, adapter: Adapter, service: Service) -> None:
+        self._adapter = adapter
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            body = await read_body(Request(scope, receive))
+            job, reply = await asyncio.to_thread(self._read, body)
+            del body  # megabytes, perhaps, and the reply may take minutes
+            await self._answer(job, reply, receive, send)
+        except ClientDisconnect:
+            pass
+        except ApiError as error:
+            log.info("Answered %d (%s)", error.status, error.code)
+            await _send_whole(send, error_response(error, self._adapter.error_body(error)))
+
+    def _read(self, body: bytes) -> tuple[Job, Reply]:
+        return self._adapter.read(parse_body(body), self._service.model)
+
+    async def _answer(self, job: Job, reply: Reply, receive: Receive, send: Send) -> None:
+        started = time.monotonic()
+        async with self._service.generate(job) as generation:
+            log.debug("%s accepted", reply.id)
+            respond = _stream if reply.streamed else _collect
+            try:
+                await _while_connected(respond(generation, reply, send), receive)
+            finally:
+                log.info(
+                    "%s %s: %d prompt tokens, %d generated, %.2f s",
+                    reply.id,
+                    "finished" if generation.open_choice is None else "cut short",
+                    generation.usage.prompt_tokens,
+                    generation.usage.completion_tokens,
+                    time.monotonic() - started,
+                )
+
+
+def error_response(error: ApiError, body: Json) -> Response:
+    return JSONResponse(body, error.status, error.headers)
+
+
+async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    async def wait_for_disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(wait_for_disconnect())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            working.result()
+    finally:
+        working.cancel()
+        watching.cancel()
+
+
+async def _collect(generation: Generation, reply: Reply, send: Send) -> None:
+    outputs: list[Output] = []
+    while generation.open_choice is not None:
+        outputs += await generation.outputs()
+    usage, headers = generation.usage, {"x-request-id": reply.id}
+    response = await asyncio.to_thread(
+        lambda: JSONResponse(reply.whole(outputs, usage), headers=headers)
+    )
+    await _send_whole(send, response)
+
+
+async def _stream(generation: Generation, reply: Reply, send: Send) -> None:
+    async def write(events: str, *, more: bool = True) -> None:
+        await send({"type": "http.response.body", "body": events.encode(), "more_body": more})
+
+    opening = await asyncio.to_thread(reply.opening)
+    headers = [*_STREAM_HEADERS, (b"x-request-id", reply.id.encode())]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await write(opening)
+    try:
+        while (open_choice := generation.open_choice) is not None:
+            await write(await _next_events(generation, reply) or reply.keep_alive(open_choice))
+    except ApiError as error:
+        await write(reply.failure(error), more=False)
+    else:
+        await write(reply.closing(generation.usage), more=False)
+
+
+async def _next_events(generation: Generation, reply: Reply) -> str | None:
+    """None if the stream has been silent for long enough to worry a client or a proxy."""
+    try:
+        async with asyncio.timeout(KEEP_ALIVE_S):
+            outputs = await generation.outputs()
+    except TimeoutError:
+        return None
+    if len(outputs) > _MOST_OUTPUTS_ON_LOOP or PromptScores in map(type, outputs):
+        return await asyncio.to_thread(reply.events, outputs)
+    return reply.events(outputs)
+
+
+async def _send_whole(send: Send, response: Response) -> None:
+    status, headers = response.status_code, response.raw_headers
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": response.body})

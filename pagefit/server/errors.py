@@ -1,0 +1,51 @@
+"""Why a request failed, in terms that every protocol can put in its own shape."""
+
+from dataclasses import dataclass, field
+
+from pagefit.engine.request import ContextTooLong, InvalidRequest, QueueFull, Refused
+
+_LONGEST_QUOTE = 80
+
+
+@dataclass(eq=False)
+class ApiError(Exception):
+    message: str
+    param: str | None = None
+    code: str | None = None
+    status: int = 400
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+def invalid(param: str, problem: str) -> ApiError:
+    return ApiError(f"Invalid '{param}': {problem}", param, "invalid_value")
+
+
+def missing(param: str) -> ApiError:
+    return ApiError(f"'{param}' is required.", param, "missing_required_parameter")
+
+
+def unsupported(param: str, advice: str) -> ApiError:
+    return ApiError(f"'{param}' is not supported. {advice}", param, "unsupported_parameter")
+
+
+def unavailable(message: str) -> ApiError:
+    return ApiError(message, code="server_unavailable", status=503)
+
+
+def from_refusal(refusal: Refused, prompt_param: str) -> ApiError:
+    """`prompt_param` is the protocol's name for the field that the prompt came from."""
+    message = str(refusal)
+    match refusal:
+        case InvalidRequest(field=name):
+            return invalid(prompt_param if name == "prompt" else name, message)
+        case ContextTooLong():
+            return ApiError(message, prompt_param, "context_length_exceeded")
+        case QueueFull():
+            return ApiError(message, code="queue_full", status=429, headers={"Retry-After": "1"})
+        case _:
+            return unavailable(message)
+
+
+def shorten(text: str) -> str:
+    """A client's own text, cut to a length that suits a message."""
+    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."

@@ -1,0 +1,131 @@
+"""A job while the engine works on it."""
+
+import asyncio
+from collections import deque
+from dataclasses import replace
+
+from pagefit.engine.engine import Engine
+from pagefit.engine.request import Event, Failed, Request, Sampling
+from pagefit.models.detokenizer import Detokenizer
+from pagefit.server.choice import Choice
+from pagefit.server.doorbell import Doorbell
+from pagefit.server.errors import ApiError, unavailable
+from pagefit.server.job import Job, Output, Usage
+from pagefit.server.served_model import ServedModel
+from pagefit.server.stop_strings import StopStrings
+
+MAX_UNREAD_TOKENS = 16_384
+
+# Odd and far from small numbers, so that choice 1 of seed 7 is not choice 0 of seed 8.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+
+
+class Generation:
+    """Submits a job and turns the engine's events into outputs.
+
+    Construct it on a worker thread, as that raises what `Engine.submit` raises and takes as
+    long. Everything else belongs to the event loop. Whoever constructs it must close it.
+    """
+
+    def __init__(self, job: Job, model: ServedModel, engine: Engine, doorbell: Doorbell) -> None:
+        self._job = job
+        self._engine = engine
+        self._doorbell = doorbell
+        self._unread: deque[tuple[int, Event]] = deque()
+        self._arrived = asyncio.Event()
+        self._error: ApiError | None = None
+
+        stop_tokens = _stop_tokens(job, model)
+        requests = [_request(job, index, stop_tokens) for index in range(job.choices)]
+        self._choices = [
+            Choice(
+                index,
+                Detokenizer(model.tokenizer, request.prompt if job.continues_prompt else ()),
+                StopStrings(job.stop_strings),
+                stop_tokens,
+            )
+            for index, request in enumerate(requests)
+        ]
+        self._ticket = engine.submit(requests, self._receive)
+
+    @property
+    def open_choice(self) -> int | None:
+        """The first choice that has not ended, or None when the job is done."""
+        return next((i for i, choice in enumerate(self._choices) if not choice.ended), None)
+
+    @property
+    def usage(self) -> Usage:
+        generated = sum(choice.generated_tokens for choice in self._choices)
+        return Usage(sum(map(len, self._job.prompts)), generated)
+
+    async def outputs(self) -> list[Output]:
+        """Wait for at least one output. An error is raised after the outputs that preceded it."""
+        while not (outputs := self._read()):
+            if self._error:
+                raise self._error
+            await self._arrived.wait()
+            self._arrived.clear()
+        return outputs
+
+    def abort(self, error: ApiError) -> None:
+        """End the job with an error. The engine's thread may call this too."""
+        self._error = self._error or error
+        self._ticket.cancel()
+        self._doorbell.ring(self._arrived)
+
+    def close(self) -> None:
+        self._ticket.cancel()
+
+    def _receive(self, events: list[tuple[int, Event]]) -> None:
+        """Runs on the engine's thread."""
+        if len(self._unread) < MAX_UNREAD_TOKENS:
+            self._unread.extend(events)
+            self._doorbell.ring(self._arrived)
+        else:
+            message = f"The client fell {MAX_UNREAD_TOKENS:,} tokens behind in reading the stream."
+            self.abort(ApiError(message, code="client_too_slow", status=408))
+
+    def _read(self) -> list[Output]:
+        outputs: list[Output] = []
+        for _ in range(len(self._unread)):
+            index, event = self._unread.popleft()
+            choice = self._choices[index]
+            if choice.ended:  # the engine ran on past a stop string
+                continue
+            if isinstance(event, Failed):
+                self.abort(self._failure(event.message))
+                continue
+            outputs += choice.advance(event)
+            if choice.ended:
+                self._ticket.cancel(index)
+        return outputs
+
+    def _failure(self, message: str) -> ApiError:
+        if self._engine.failure:
+            return unavailable(message)
+        return ApiError(message, code="generation_failed", status=500)
+
+
+def _stop_tokens(job: Job, model: ServedModel) -> frozenset[int]:
+    # Special tokens never reach the text, so a stop string that names one stops on its id.
+    special = model.tokenizer.special_tokens
+    named = job.stop_tokens | {special[stop] for stop in job.stop_strings if stop in special}
+    return named if job.ignore_eos else named | model.stop_tokens
+
+
+def _request(job: Job, index: int, stop_tokens: frozenset[int]) -> Request:
+    prompt, draw = divmod(index, job.n)
+    return Request(
+        prompt=job.prompts[prompt],
+        max_tokens=job.max_tokens,
+        sampling=_for_draw(job.sampling, draw),
+        stop_tokens=stop_tokens,
+        top_logprobs=job.top_logprobs,
+        score_prompt=job.score_prompt,
+    )
+
+
+def _for_draw(sampling: Sampling, draw: int) -> Sampling:
+    if sampling.seed is None:
+        return sampling
+    return replace(sampling, seed=(sampling.seed + draw * _SEED_STRIDE) % 2**64)

@@ -1,0 +1,76 @@
+"""What every protocol's request becomes, and the outputs that every protocol's reply is made of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pagefit.engine.request import Sampling, Score
+
+
+@dataclass(frozen=True)
+class Job:
+    """`n` choices for each prompt. Choice `i` belongs to prompt `i // n`."""
+
+    prompts: Sequence[Sequence[int]]
+    prompt_param: str  # the field to name when a prompt is refused
+    n: int = 1
+    max_tokens: int | None = None
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_strings: Sequence[str] = ()
+    stop_tokens: frozenset[int] = frozenset()  # besides the model's own
+    ignore_eos: bool = False
+    top_logprobs: int | None = None
+    score_prompt: bool = False
+    continues_prompt: bool = False  # rather than starting a text of its own, as a chat reply does
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
+
+
+@dataclass(slots=True)
+class Piece:
+    """A token and what it adds to the text."""
+
+    token: int
+    spelling: bytes | None  # None for a special token
+    text: str  # the characters that it completes, up to any stop string
+    score: Score | None = None
+
+
+@dataclass(slots=True)
+class PromptScores:
+    """Scores of every prompt token but the first. Comes before the choice's other outputs."""
+
+    index: int
+    scores: Sequence[Score]
+
+
+@dataclass(slots=True)
+class Text:
+    """More of a choice's text, as the tokens that make it up."""
+
+    index: int
+    pieces: list[Piece]
+
+
+@dataclass(slots=True)
+class End:
+    """A choice's last output."""
+
+    index: int
+    reason: Literal["stop", "length"]
+    stop_string: str | None = None
+
+
+Output = PromptScores | Text | End
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int  # each prompt once, whatever `n` is
+    completion_tokens: int
+
+
+def text_of(pieces: Sequence[Piece]) -> str:
+    return "".join([piece.text for piece in pieces])

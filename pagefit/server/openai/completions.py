@@ -1,0 +1,189 @@
+"""/v1/completions"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from pagefit.models.detokenizer import Detokenizer
+from pagefit.models.tokenizer import Tokenizer
+from pagefit.server.adapter import Json, Reply
+from pagefit.server.errors import invalid
+from pagefit.server.job import End, Job, Output, Piece, PromptScores, Text, text_of
+from pagefit.server.openai.fields import (
+    MAX_TOP_LOGPROBS,
+    GenerationFields,
+    Integer,
+    TokenId,
+    first_problem,
+)
+from pagefit.server.openai.unsupported import refuse_unsupported
+from pagefit.server.openai.wire import OpenAIReply, finite, spelling_at
+from pagefit.server.served_model import ServedModel
+
+MAX_CHOICES = 256
+
+_TOKEN_IDS: TypeAdapter[list[int]] = TypeAdapter(Annotated[list[TokenId], Field(fail_fast=True)])
+
+
+class CompletionFields(GenerationFields):
+    prompt: Any  # it has four forms, which `_prompts` tells apart
+    max_tokens: Integer = Field(16, ge=0)
+    echo: bool = False
+    logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+
+
+class Prompt:
+    """A prompt in both its forms, whichever the client sent."""
+
+    def __init__(self, given: str | list[int], model: ServedModel) -> None:
+        self._tokenizer = model.tokenizer
+        self._given = given
+        self.tokens = model.encode_prompt(given, "prompt") if isinstance(given, str) else given
+
+    @cached_property
+    def text(self) -> str:
+        return self._given if isinstance(self._given, str) else text_of(self.pieces)
+
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        """Special tokens show as their names, except a start token that the tokenizer added."""
+        detokenizer = Detokenizer(self._tokenizer)
+        pieces = [Piece(token, *detokenizer.step(token)) for token in self.tokens]
+        for position, piece in enumerate(pieces):
+            if piece.spelling is None:
+                name = self._tokenizer.spell(piece.token).decode()
+                if position or not isinstance(self._given, str) or self._given.startswith(name):
+                    piece.text = name
+        return pieces
+
+
+def read_completion(body: Json, model: ServedModel) -> tuple[Job, Reply]:
+    if body.get("logprobs") is False:  # from clients that share their settings with chat
+        body = {**body, "logprobs": None}
+    fields = CompletionFields.read(body)
+    name = model.resolve(fields.model)
+    refuse_unsupported(body, {"top_logprobs": (0,)})
+    prompts = [Prompt(given, model) for given in _prompts(fields.prompt, fields.n)]
+    job = replace(
+        fields.job([prompt.tokens for prompt in prompts], "prompt"),
+        top_logprobs=fields.logprobs,
+        score_prompt=fields.echo and fields.logprobs is not None,
+        continues_prompt=True,
+    )
+    return job, CompletionReply(fields, name, prompts, model.tokenizer)
+
+
+def _prompts(prompt: Any, n: int) -> list[str | list[int]]:
+    if isinstance(prompt, str):
+        return [prompt]
+    if not isinstance(prompt, list) or not prompt:
+        raise invalid("prompt", "it should be a string, a list of token ids, or a list of either.")
+    if not isinstance(prompt[0], str | list):
+        return [_token_ids(prompt, "prompt")]
+    if len(prompt) * n > MAX_CHOICES:
+        raise invalid(
+            "prompt",
+            f"{len(prompt):,} prompts with n = {n} make {len(prompt) * n:,} choices, and the "
+            f"limit is {MAX_CHOICES}. Split the request.",
+        )
+    return [p if isinstance(p, str) else _token_ids(p, "prompt", i) for i, p in enumerate(prompt)]
+
+
+def _token_ids(given: Any, *location: str | int) -> list[int]:
+    try:
+        return _TOKEN_IDS.validate_python(given, strict=True)
+    except ValidationError as error:
+        raise first_problem(error, location) from None
+
+
+class CompletionReply(OpenAIReply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(
+        self,
+        fields: CompletionFields,
+        model_name: str,
+        prompts: Sequence[Prompt],
+        tokenizer: Tokenizer,
+    ) -> None:
+        super().__init__(fields, model_name, len(prompts) * fields.n)
+        self._prompts = [prompt for prompt in prompts for _ in range(fields.n)]
+        self._tokenizer = tokenizer
+        self._echo = fields.echo
+        self._scored = fields.logprobs is not None
+        self._generated_chars = [0] * self._choices
+
+    def _whole_choice(self, index: int, outputs: Sequence[Output]) -> Json:
+        parts = [self._streamed_choice(output) for output in outputs]
+        text = self._unscored_echo(index) + "".join(part["text"] for part in parts)
+        logprobs = self._logprobs([], 0)
+        for part in parts:
+            for name, column in (part["logprobs"] or {}).items():
+                logprobs[name] += column
+        return _choice(index, text, logprobs if self._scored else None, parts[-1]["finish_reason"])
+
+    def _opening_choices(self) -> list[Json]:
+        if self._scored:
+            for prompt in self._prompts:
+                _ = prompt.text  # offsets need it, and this call is off the event loop
+        return [_choice(i, text) for i in range(self._choices) if (text := self._unscored_echo(i))]
+
+    def _streamed_choice(self, output: Output) -> Json:
+        index, prompt = output.index, self._prompts[output.index]
+        match output:
+            case Text():
+                text = text_of(output.pieces)
+                if not self._scored:
+                    return _choice(index, text)
+                offset = len(prompt.text) + self._generated_chars[index]
+                self._generated_chars[index] += len(text)
+                return _choice(index, text, self._logprobs(output.pieces, offset))
+            case PromptScores():
+                scored = zip(prompt.pieces, [None, *output.scores], strict=True)
+                pieces = [replace(piece, score=score) for piece, score in scored]
+                return _choice(index, prompt.text, self._logprobs(pieces, 0))
+            case End():
+                return _choice(index, "", finish_reason=output.reason)
+
+    def _empty_choice(self, index: int) -> Json:
+        return _choice(index, "")
+
+    def _unscored_echo(self, index: int) -> str:
+        """A scored echo has to wait for its `PromptScores`."""
+        return self._prompts[index].text if self._echo and not self._scored else ""
+
+    def _logprobs(self, pieces: Sequence[Piece], offset: int) -> Json:
+        starts = accumulate((len(piece.text) for piece in pieces), initial=offset)
+        return {
+            "tokens": [self._label(piece, piece.token) for piece in pieces],
+            "token_logprobs": [piece.score and finite(piece.score.logprob) for piece in pieces],
+            "top_logprobs": [self._candidates(piece) for piece in pieces],
+            "text_offset": list(starts)[:-1],
+        }
+
+    def _candidates(self, piece: Piece) -> dict[str, float] | None:
+        """The likeliest tokens, and the chosen one whether it is among them or not."""
+        if piece.score is None:
+            return None
+        candidates: dict[str, float] = {}
+        for token, logprob in (*piece.score.top, (piece.token, piece.score.logprob)):
+            candidates.setdefault(self._label(piece, token), finite(logprob))
+        return candidates
+
+    def _label(self, piece: Piece, token: int) -> str:
+        spelling = spelling_at(piece, token, self._tokenizer)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+def _choice(
+    index: int, text: str, logprobs: Json | None = None, finish_reason: str | None = None
+) -> Json:
+    return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}

@@ -1,0 +1,122 @@
+"""The fields that both generating routes take, and their validation."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from pagefit.engine.request import Sampling
+from pagefit.server.adapter import Json
+from pagefit.server.body import field_name
+from pagefit.server.errors import ApiError, invalid, missing, shorten
+from pagefit.server.job import Job
+
+MAX_N = 128
+MAX_TOP_LOGPROBS = 20
+MAX_STOPS = 256
+MAX_STOP_CHARS = 1024
+MAX_BIASED_TOKENS = 16_384
+
+
+def _whole_number(value: Any) -> Any:
+    """Some languages have no way to write 100 but 100.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _token_keys(bias: Any) -> Any:
+    if not isinstance(bias, dict):
+        return bias
+    if len(bias) > MAX_BIASED_TOKENS:
+        raise ValueError(f"it has {len(bias):,} entries and the limit is {MAX_BIASED_TOKENS:,}")
+    for key in bias:
+        if not (key.isascii() and key.isdigit() and len(key) < 10):
+            raise ValueError(f"the key '{shorten(key)}' is not a token id in the vocabulary")
+    return bias
+
+
+Integer = Annotated[int, BeforeValidator(_whole_number)]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+_StopString = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+
+
+class Fields(BaseModel):
+    """A JSON object in which null means absent and unknown fields are ignored."""
+
+    model_config = ConfigDict(strict=True, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError("it should be an object")
+        return {name: value for name, value in given.items() if value is not None}
+
+    @classmethod
+    def read(cls, body: Json) -> Self:
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            raise first_problem(error) from None
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class GenerationFields(Fields):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions.model_construct()
+    n: Integer = Field(1, ge=1, le=MAX_N)
+    max_tokens: Integer | None = Field(None, ge=1)
+    max_completion_tokens: Integer | None = Field(None, ge=1)
+
+    stop: Annotated[list[_StopString], BeforeValidator(_listed)] = Field([], max_length=MAX_STOPS)
+    stop_token_ids: list[TokenId] = Field([], max_length=MAX_STOPS)
+    ignore_eos: bool = False
+
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: Integer = Field(0, ge=-1, lt=2**31)  # other servers turn it off with -1
+    min_p: float = Field(0.0, ge=0, le=1)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    logit_bias: Annotated[dict[str, _Bias], BeforeValidator(_token_keys)] = {}
+    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
+
+    def job(self, prompts: Sequence[Sequence[int]], prompt_param: str) -> Job:
+        return Job(
+            prompts=prompts,
+            prompt_param=prompt_param,
+            n=self.n,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            sampling=Sampling(
+                temperature=self.temperature,
+                top_p=self.top_p,
+                top_k=max(self.top_k, 0),
+                min_p=self.min_p,
+                presence_penalty=self.presence_penalty,
+                frequency_penalty=self.frequency_penalty,
+                repetition_penalty=self.repetition_penalty,
+                logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+                seed=self.seed,
+            ),
+            stop_strings=self.stop,
+            stop_tokens=frozenset(self.stop_token_ids),
+            ignore_eos=self.ignore_eos,
+        )
+
+
+def first_problem(error: ValidationError, within: Sequence[str | int] = ()) -> ApiError:
+    problem = error.errors(include_url=False, include_input=False)[0]
+    param = field_name((*within, *problem["loc"]))
+    if problem["type"] == "missing":
+        return missing(param)
+    cause = problem["msg"].removeprefix("Value error, ").replace(" after validation", "")
+    return invalid(param, f"{cause[0].lower()}{cause[1:]}.")

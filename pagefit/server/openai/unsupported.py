@@ -1,0 +1,144 @@
+"""Parameters that would change the answer and are not implemented.
+
+Clients send many of these at their neutral value, which passes. So does null, and so does any
+field that is not listed here.
+"""
+
+from collections.abc import Mapping
+
+from pagefit.server.adapter import Json
+from pagefit.server.errors import unsupported
+
+NeutralValues = Mapping[str, tuple[object, ...]]
+
+_OFF = (False,)
+_ZERO = (0,)
+_EMPTY: tuple[object, ...] = ("", [], {})
+
+_OPENAI: NeutralValues = {
+    "tools": _EMPTY,
+    "tool_choice": ("none", "auto"),
+    "functions": _EMPTY,
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"}, {}),
+    "reasoning_effort": (),
+    "verbosity": ("medium",),
+    "modalities": (["text"], []),
+    "audio": (),
+    "web_search_options": (),
+    "moderation": (),
+    "suffix": _EMPTY,
+    "best_of": (1,),
+}
+
+_TEMPLATES: NeutralValues = {
+    "chat_template": _EMPTY,
+    "chat_template_kwargs": _EMPTY,
+    "chat_template_args": _EMPTY,
+    "role_mapping": _EMPTY,
+    "documents": _EMPTY,
+    "add_generation_prompt": (True,),
+    "continue_final_message": _OFF,
+    "add_special_tokens": (),
+    "truncate_prompt_tokens": (),
+    "prompt_embeds": (),
+    "reasoning": _EMPTY,
+    "thinking": (),
+    "think": (),
+    "enable_thinking": (),
+    "thinking_budget": (),
+}
+
+_GUIDED_DECODING: NeutralValues = dict.fromkeys(
+    (
+        "guided_json",
+        "guided_regex",
+        "guided_choice",
+        "guided_grammar",
+        "structured_outputs",
+        "structural_tag",
+        "json_schema",
+        "grammar",
+        "regex",
+        "ebnf",
+        "allowed_token_ids",
+        "bad_words",
+        "logits_processors",
+    ),
+    _EMPTY,
+)
+
+_SAMPLING: NeutralValues = {
+    "min_tokens": _ZERO,
+    "typical_p": (1,),
+    "tfs_z": (1,),
+    "top_a": _ZERO,
+    "top_n_sigma": (0, -1),
+    "mirostat": _ZERO,
+    "mirostat_mode": _ZERO,
+    "dynatemp_range": _ZERO,
+    "dry_multiplier": _ZERO,
+    "xtc_probability": _ZERO,
+    "no_repeat_ngram_size": _ZERO,
+    "use_beam_search": _OFF,
+    "num_beams": (1,),
+    "length_penalty": (1,),
+    "repeat_penalty": (1,),
+    "repeat_last_n": (-1,),
+    "repetition_context_size": (),
+    "presence_context_size": (),
+    "frequency_context_size": (),
+    "do_sample": (True,),
+}
+
+_OUTPUT: NeutralValues = {
+    "max_new_tokens": (),
+    "max_output_tokens": (),
+    "n_predict": (-1,),
+    "num_predict": (-1,),
+    "stop_sequences": _EMPTY,
+    "include_stop_str_in_output": _OFF,
+    "skip_special_tokens": (True,),
+    "prompt_logprobs": (),
+    "n_probs": _ZERO,
+}
+
+_MODEL: NeutralValues = {
+    "adapters": _EMPTY,
+    "lora": _EMPTY,
+    "lora_path": _EMPTY,
+    "attention": _EMPTY,
+}
+
+_NEUTRAL = {**_OPENAI, **_TEMPLATES, **_GUIDED_DECODING, **_SAMPLING, **_OUTPUT, **_MODEL}
+
+_ADVICE = {
+    "tools": 'Leave it out, or set tool_choice to "none".',
+    "response_format": 'Leave it out, or use {"type": "text"}.',
+    "repeat_penalty": "Use repetition_penalty.",
+    "do_sample": "Use a temperature of 0.",
+    "stop_sequences": "Use stop.",
+    "prompt_logprobs": "Use echo and logprobs on /v1/completions.",
+    **dict.fromkeys(
+        ("max_new_tokens", "max_output_tokens", "n_predict", "num_predict"), "Use max_tokens."
+    ),
+}
+
+
+def refuse_unsupported(body: Json, on_this_route: NeutralValues) -> None:
+    for name, neutral in (*_NEUTRAL.items(), *on_this_route.items()):
+        value = body.get(name)
+        if value is not None and value not in neutral and not _is_moot(name, body):
+            raise unsupported(name, _ADVICE.get(name, "Leave it out."))
+
+
+def _is_moot(name: str, body: Json) -> bool:
+    """Whether another field keeps this one from having any effect."""
+    match name:
+        case "tools":
+            return body.get("tool_choice") == "none"
+        case "functions":
+            return body.get("function_call") == "none"
+        case "best_of":
+            return bool(body["best_of"] == body.get("n"))
+    return False

@@ -1,0 +1,112 @@
+"""What OpenAI's replies have in common: the envelope, usage, errors and the stream's framing."""
+
+import json
+import math
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from pagefit.models.tokenizer import Tokenizer
+from pagefit.server.adapter import Json
+from pagefit.server.errors import ApiError
+from pagefit.server.job import Output, Piece, Usage
+from pagefit.server.openai.fields import GenerationFields
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
+_DONE = "data: [DONE]\n\n"
+
+# ASCII only, because some clients also break a stream's lines at U+2028 and U+0085.
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
+
+
+class OpenAIReply(ABC):
+    """A `Reply` that leaves only the shape of a choice to its route."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, fields: GenerationFields, model_name: str, choices: int) -> None:
+        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self.streamed = fields.stream
+        self._choices = choices
+        self._include_usage = fields.stream_options.include_usage
+        self._envelope = {"id": self.id, "created": int(time.time()), "model": model_name}
+        # All of a chunk but its choice is the same every time, so it is encoded once.
+        envelope = _to_json({**self._envelope, "object": self.chunk_object})
+        self._before_choice = f'data: {envelope[:-1]},"choices":['
+        self._after_choice = '],"usage":null}\n\n' if self._include_usage else "]}\n\n"
+
+    @abstractmethod
+    def _whole_choice(self, index: int, outputs: Sequence[Output]) -> Json: ...
+
+    @abstractmethod
+    def _opening_choices(self) -> list[Json]: ...
+
+    @abstractmethod
+    def _streamed_choice(self, output: Output) -> Json: ...
+
+    @abstractmethod
+    def _empty_choice(self, index: int) -> Json: ...
+
+    def whole(self, outputs: Sequence[Output], usage: Usage) -> Json:
+        by_choice: list[list[Output]] = [[] for _ in range(self._choices)]
+        for output in outputs:
+            by_choice[output.index].append(output)
+        return {
+            **self._envelope,
+            "object": self.whole_object,
+            "choices": [self._whole_choice(index, own) for index, own in enumerate(by_choice)],
+            "usage": _usage(usage),
+        }
+
+    def opening(self) -> str:
+        return "".join(map(self._chunk, self._opening_choices()))
+
+    def events(self, outputs: Sequence[Output]) -> str:
+        return "".join([self._chunk(self._streamed_choice(output)) for output in outputs])
+
+    def keep_alive(self, open_choice: int) -> str:
+        """A chunk rather than a comment, which not every client can parse."""
+        return self._chunk(self._empty_choice(open_choice))
+
+    def closing(self, usage: Usage) -> str:
+        if not self._include_usage:
+            return _DONE
+        return f'{self._before_choice}],"usage":{_to_json(_usage(usage))}}}\n\n{_DONE}'
+
+    def failure(self, error: ApiError) -> str:
+        return f"data: {_to_json(error_body(error))}\n\n{_DONE}"
+
+    def _chunk(self, choice: Json) -> str:
+        return self._before_choice + _to_json(choice) + self._after_choice
+
+
+def error_body(error: ApiError) -> Json:
+    if error.status >= 500:
+        kind = "server_error"
+    else:
+        kind = "rate_limit_error" if error.status == 429 else "invalid_request_error"
+    details = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    return {"error": details}
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, _IMPOSSIBLE) if math.isfinite(logprob) else _IMPOSSIBLE
+
+
+def spelling_at(piece: Piece, token: int, tokenizer: Tokenizer) -> bytes:
+    """A candidate for a piece's place. The chosen token is spelt as it is in the text."""
+    if token == piece.token and piece.spelling is not None:
+        return piece.spelling
+    return tokenizer.spell(token)
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }

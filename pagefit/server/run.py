@@ -1,0 +1,127 @@
+"""The server's life: start in order, serve, stop in order."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+
+import uvicorn
+
+from pagefit.config import Settings
+from pagefit.engine.engine import Engine
+from pagefit.models.chat import load_chat_template
+from pagefit.models.checkpoint import Checkpoint, open_checkpoint
+from pagefit.models.loader import load_model
+from pagefit.models.paged import PagedModel
+from pagefit.models.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, stand_in_tokenizer
+from pagefit.server.address import announcement, claim_port, open_port
+from pagefit.server.app import create_app
+from pagefit.server.errors import unavailable
+from pagefit.server.served_model import ServedModel
+from pagefit.server.service import Service
+
+GRACE_S = 3.0  # for requests in flight to finish
+_FAREWELL_S = 2.0  # for their errors to be read
+_LINGER_S = 2.0  # for /health to be seen failing
+_IDLE_CONNECTION_S = 75  # longer than clients keep one, so that they are the ones to close it
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: Settings, load: Callable[..., PagedModel] = load_model) -> int:
+    """Serve until a signal arrives or the engine fails, and return the exit status.
+
+    `load` is called as `load_model` is, on the engine's thread.
+    """
+    _on_exit_signals(_exit_at_once)
+    with claim_port(settings.host, settings.port) as port:
+        checkpoint = open_checkpoint(settings.model, weights=not settings.random_weights)
+        tokenizer = _tokenizer(checkpoint, settings.random_weights)
+        template = load_chat_template(tokenizer)
+        engine = Engine(
+            partial(load, checkpoint, dtype=settings.dtype, random_weights=settings.random_weights),
+            settings.engine_options(),
+        )
+        engine.start()
+        try:
+            names = tuple(dict.fromkeys([settings.model, *settings.served_model_name]))
+            eos = checkpoint.stop_tokens.union([] if tokenizer.eos is None else [tokenizer.eos])
+            model = ServedModel(names, tokenizer, template, eos, engine.max_context)
+            asyncio.run(_serve_http(engine, model, port))
+        finally:
+            _on_exit_signals(_exit_at_once)
+            engine.stop()
+    return 1 if engine.failure else 0
+
+
+async def _serve_http(engine: Engine, model: ServedModel, port: socket.socket) -> None:
+    server = _HttpServer(Service(engine, model))
+    _on_exit_signals(server.handle_exit)
+    open_port(port)
+    host, number = port.getsockname()[:2]
+    print(announcement(host, number, model.names[0], chat=model.template is not None), flush=True)
+    await server.serve([port])
+
+
+class _HttpServer(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_CONNECTION_S,
+            timeout_graceful_shutdown=int(GRACE_S + _FAREWELL_S),
+        )
+        super().__init__(config)
+        self._service = service
+        self._grace_s = GRACE_S
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second signal ends the grace. uvicorn's own handler would die of the signal later."""
+        if self.should_exit:
+            self._grace_s = 0
+        self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        if failure := self._service.engine.failure:
+            log.error("Exiting, because the engine cannot go on: %s", failure)
+            await asyncio.sleep(_LINGER_S)
+            return True
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("Shutting down")
+        aborting = asyncio.create_task(self._abort_after_grace())
+        await super().shutdown(sockets)
+        aborting.cancel()
+
+    async def _abort_after_grace(self) -> None:
+        clock = asyncio.get_running_loop().time
+        began = clock()
+        while True:  # again and again, for requests that were still being read
+            if clock() - began >= self._grace_s:
+                self._service.abort_all(unavailable("The server is shutting down."))
+            await asyncio.sleep(0.1)
+
+
+def _tokenizer(checkpoint: Checkpoint, random_weights: bool) -> Tokenizer:
+    if random_weights and not has_tokenizer(checkpoint.folder):
+        return stand_in_tokenizer(checkpoint.geometry.vocab_size)
+    return load_tokenizer(checkpoint.folder)
+
+
+def _on_exit_signals(handler: Callable[[int, FrameType | None], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+
+
+def _exit_at_once(number: int, frame: FrameType | None) -> None:
+    # A download, a load or a last step cannot be interrupted, and no client is waiting for it.
+    os._exit(0)
