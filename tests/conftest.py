@@ -9,6 +9,8 @@ from pagefit.backend import prepare
 
 prepare()
 
+pytest_plugins = ["tests.gpus"]
+
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     import mlx.core as mx

@@ -13,7 +13,7 @@ from pagefit.attention.scoring import Scoring
 _SPLIT = Kernel(
     "decode",
     "decode_fp32partials_split",
-    ["queries", "keys", "values", "receipt", "table", "settings", "mask"],
+    ("queries", "keys", "values", "receipt", "table", "settings", "mask"),
 )
 _ROWS_PER_THREADGROUP = 8
 _PORTABLE_TILE_KEYS = 4096

@@ -12,7 +12,7 @@ from pagefit.attention.policy import Gpu
 LOWEST = float(mx.finfo(mx.float32).min)
 """The maximum of no scores. It is finite so that no merge subtracts infinities."""
 
-_MERGE = Kernel("merge", "merge_fp32partials_rows", ["outputs", "maxima", "sums", "sinks"])
+_MERGE = Kernel("merge", "merge_fp32partials_rows", ("outputs", "maxima", "sums", "sinks"))
 
 
 class Partials(NamedTuple):

@@ -9,7 +9,7 @@ from pagefit.attention.kernels import Kernel
 from pagefit.attention.plan import PAGE_TOKENS, Indices, Span
 from pagefit.attention.policy import Gpu
 
-_WRITE = Kernel("write", "write_pages", ["keys", "values", "new_keys", "new_values", "slots"])
+_WRITE = Kernel("write", "write_pages", ("keys", "values", "new_keys", "new_values", "slots"))
 
 
 class Slots:

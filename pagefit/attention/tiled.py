@@ -18,7 +18,7 @@ def partials(
     """One part for `[queries, heads, D]`, with each span's keys taken `tile_keys` at a time."""
     results = []
     for index, (span, rows) in enumerate(batch.rows()):
-        mask = None if scoring.mask is None else scoring.mask[index]
+        mask = None if scoring.mask is None else scoring.mask[index, :, : span.query_count]
         result = None
         for start, end in _tiles(span, kv.page_tokens, scoring, tile_keys[index]):
             # Without this order MLX would be free to hold every tile at once.

@@ -60,7 +60,7 @@ class Scheduler:
         chunk_tokens = min(sequence.uncomputed, self._capacity.step_tokens)
         for table in sequence.tables:
             table.trim(sequence.computed)
-        return self._ledger.reserve(sequence, min(tokens, sequence.final_length), chunk_tokens)
+        return self._ledger.reserve(sequence, min(tokens, sequence.final_length - 1), chunk_tokens)
 
     def _release(self, sequence: Sequence) -> None:
         for table in sequence.tables:

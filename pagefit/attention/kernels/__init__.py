@@ -6,8 +6,9 @@ the line `// entry NAME(inputs) -> (outputs)` stands between the two.
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from importlib import resources
 from typing import Any
 
@@ -24,8 +25,8 @@ _PARTIAL_BUFFERS = ("outputs", "maxima", "sums")
 @dataclass(frozen=True)
 class Source:
     entry: str
-    inputs: list[str]
-    outputs: list[str]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
     header: str
     body: str
 
@@ -38,17 +39,16 @@ def read_source(gpu: Gpu, file: str) -> Source:
     """A kernel with its includes written out, since neither compiler can reach our files."""
     text = _INCLUDE.sub(lambda m: read_file(gpu, m[1]), read_file(gpu, file + _SUFFIXES[gpu]))
     header, entry, inputs, outputs, body = _ENTRY.split(text)
-    return Source(entry, inputs.split(", "), outputs.split(", "), header, body)
+    return Source(entry, tuple(inputs.split(", ")), tuple(outputs.split(", ")), header, body)
 
 
+@dataclass(frozen=True)
 class Kernel:
     """One entry, written once for each GPU. Inputs keep their strides and are never copied."""
 
-    def __init__(self, file: str, entry: str, inputs: Sequence[str]) -> None:
-        self._file = file
-        self._entry = entry
-        self._inputs = list(inputs)
-        self._built: dict[tuple[Gpu, int], Any] = {}
+    file: str
+    entry: str
+    inputs: tuple[str, ...]
 
     def __call__(
         self,
@@ -61,15 +61,13 @@ class Kernel:
         threads: int,
         shared_bytes: int = 0,
     ) -> list[mx.array]:
-        if "_fp32partials_" in self._entry:
+        if "_fp32partials_" in self.entry:
             for name in _PARTIAL_BUFFERS:
                 dtype = outputs[name][1] if name in outputs else inputs[name].dtype
                 if dtype != mx.float32:
-                    raise ValueError(f"{self._entry} needs its {name} in float32, not {dtype}.")
-        if (gpu, shared_bytes) not in self._built:
-            self._built[gpu, shared_bytes] = self._build(gpu, list(outputs), shared_bytes)
-        results: list[mx.array] = self._built[gpu, shared_bytes](
-            inputs=[inputs[name] for name in self._inputs],
+                    raise ValueError(f"{self.entry} needs its {name} in float32, not {dtype}.")
+        results: list[mx.array] = build(self, gpu, tuple(outputs), shared_bytes)(
+            inputs=[inputs[name] for name in self.inputs],
             template=list(template.items()),
             grid=(threadgroups[0] * threads, *threadgroups[1:]),
             threadgroup=(threads, 1, 1),
@@ -78,19 +76,19 @@ class Kernel:
         )
         return results
 
-    def _build(self, gpu: Gpu, outputs: list[str], shared_bytes: int) -> Any:
-        source = read_source(gpu, self._file)
-        declared = source.entry, source.inputs, source.outputs
-        if declared != (expected := (self._entry, self._inputs, outputs)):
-            raise RuntimeError(
-                f"The {gpu} source of {self._file} declares {declared}, but its launcher expects "
-                f"{expected}. Reinstall pagefit."
-            )
-        # Shader caches go by name, so other source must mean another name.
-        digest = hashlib.sha256((source.header + source.body).encode()).hexdigest()[:8]
-        arguments = f"{source.entry}_{digest}", source.inputs, outputs, source.body, source.header
-        if gpu == "metal":
-            return mx.fast.metal_kernel(*arguments, ensure_row_contiguous=False)
-        return mx.fast.cuda_kernel(
-            *arguments, ensure_row_contiguous=False, shared_memory=shared_bytes
+
+@cache
+def build(kernel: Kernel, gpu: Gpu, outputs: tuple[str, ...], shared_bytes: int) -> Any:
+    source = read_source(gpu, kernel.file)
+    declared = source.entry, source.inputs, source.outputs
+    if declared != (expected := (kernel.entry, kernel.inputs, outputs)):
+        raise RuntimeError(
+            f"The {gpu} source of {kernel.file} declares {declared}, but its launcher expects "
+            f"{expected}. Reinstall pagefit."
         )
+    # Shader caches go by name, so other source must mean another name.
+    digest = hashlib.sha256((source.header + source.body).encode()).hexdigest()[:8]
+    arguments = f"{source.entry}_{digest}", source.inputs, outputs, source.body, source.header
+    if gpu == "metal":
+        return mx.fast.metal_kernel(*arguments, ensure_row_contiguous=False)
+    return mx.fast.cuda_kernel(*arguments, ensure_row_contiguous=False, shared_memory=shared_bytes)

@@ -1,0 +1,101 @@
+"""Accuracy on this device, at sizes and on data that the test suite does not reach.
+
+record FILE    save q, k and v of some of SmolLM2's layers, for a host that cannot download it
+kernels FILE   run the kernels on them, against float64
+engine FOLDER  the engine and stock mlx-lm on the same random weights, both against float32
+"""
+
+import sys
+from pathlib import Path
+
+from pagefit.backend import prepare
+
+prepare()
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+
+from benchmarks.cpu import MODEL
+from pagefit.attention import decode, device
+from pagefit.engine.engine import Engine
+from pagefit.engine.options import EngineOptions
+from pagefit.engine.request import Request, Sampling
+from pagefit.models.checkpoint import open_checkpoint
+from pagefit.models.loader import load_model, load_stock
+from tests.attention.problem import Problem, dtype_id, host, relative_l2
+from tests.engine.driver import generate
+
+LAYERS, KEYS, QUERIES = (0, 7, 15, 22, 29), 1500, 256
+
+
+def record(file: str) -> None:
+    model, tokenizer = mlx_lm.load(MODEL)
+    model.set_dtype(mx.float32)
+    prose = Path(np.__file__).read_text()
+    hidden = model.model.embed_tokens(mx.array([tokenizer.encode(prose)[:KEYS]]))
+    arrays = {}
+    for index, layer in enumerate(model.layers):
+        if index in LAYERS:
+            stock, x = layer.self_attn, layer.input_layernorm(hidden)
+            q, k, v = (
+                projection(x).reshape(KEYS, -1, stock.head_dim).swapaxes(0, 1)
+                for projection in (stock.q_proj, stock.k_proj, stock.v_proj)
+            )
+            for name, array in (("q", stock.rope(q)[:, -QUERIES:]), ("k", stock.rope(k)), ("v", v)):
+                arrays[f"{name}{index}"] = array.swapaxes(0, 1).astype(mx.float16)
+        hidden = layer(hidden, "causal")
+        mx.eval(hidden)
+    mx.save_safetensors(file, arrays)
+
+
+def kernels(file: str) -> None:
+    arrays, gpu = mx.load(file), device.current_gpu()
+    print("Relative L2 against float64, worst layer, and that of rounding the exact answer")
+    for dtype in (mx.float16, mx.bfloat16, mx.float32):
+        errors = []
+        for index in LAYERS:
+            q, k, v = (arrays[f"{name}{index}"].astype(dtype) for name in "qkv")
+            problem = Problem([q[-8:]], [k], [v])
+            kv, spans = problem.paged()
+            output = decode.attend(problem.queries, kv, problem.batch(spans), problem.scoring, gpu)
+            exact = problem.reference()
+            rounded = mx.array(exact.astype(np.float32)).astype(dtype)
+            errors.append([relative_l2(host(array), exact) for array in (output, rounded)])
+        print(f"decode {dtype_id(dtype):9}", *(f"{error:.2e}" for error in max(errors)))
+
+
+def engine(folder: str) -> None:
+    checkpoint = open_checkpoint(folder, weights=False)
+    random = np.random.default_rng(0)
+    prompts = [random.integers(256, size=length).tolist() for length in (2500, 700, 33, 5)]
+    running = Engine(lambda: load_model(checkpoint, random_weights=True), EngineOptions(4096))
+    running.start()
+    replies = generate(
+        running, *(Request(p, 16, Sampling(seed=0), top_logprobs=20) for p in prompts)
+    )
+    running.stop()
+    tops = np.array([[event.score.top for event in events[:-1]] for events in replies.events])
+    ids, ours = tops[..., 0].astype(int), tops[..., 1]
+
+    stock, logprobs = load_stock(checkpoint, random_weights=True), []
+    for _ in ("as loaded", "float32"):
+        rows = []
+        for prompt, tokens in zip(prompts, replies.tokens, strict=True):
+            logits = stock(mx.array([prompt + tokens[:-1]]))[0, -len(tokens) :].astype(mx.float32)
+            rows.append(host(logits - mx.logsumexp(logits, -1, keepdims=True)))
+        logprobs.append(np.take_along_axis(np.array(rows), ids, -1))
+        stock.set_dtype(mx.float32)
+    theirs, exact = logprobs
+    print(f"{Path(folder).name}: error of the top 20 log-probabilities against float32")
+    for name, values in (("pagefit", ours), ("mlx-lm", theirs)):
+        print(
+            f"{name:8} mean {abs(values - exact).mean():.2e}, max {abs(values - exact).max():.2e}"
+        )
+
+
+if __name__ == "__main__":
+    commands = {"record": record, "kernels": kernels, "engine": engine}
+    if len(sys.argv) != 3 or sys.argv[1] not in commands:
+        sys.exit(__doc__)
+    commands[sys.argv[1]](sys.argv[2])

@@ -1,0 +1,109 @@
+"""Paged decode on shuffled pages, beside stock MLX on contiguous keys and a plain copy."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+
+from pagefit.backend import prepare
+
+prepare()
+
+import mlx.core as mx
+import numpy as np
+
+from pagefit.attention import decode, device
+from pagefit.attention.batch import Batch
+from pagefit.attention.plan import PAGE_TOKENS, Span
+from pagefit.attention.pool import PagedKV
+from pagefit.attention.scoring import Scoring
+
+# batch, heads, KV heads, head size, keys
+SHAPES = [
+    (1, 32, 8, 128, 131072),
+    (32, 32, 8, 128, 4096),
+    (1, 16, 4, 256, 131072),
+    (32, 16, 4, 256, 4096),
+    (1, 32, 8, 128, 8192),
+    (1, 16, 4, 256, 8192),
+]
+
+
+def seconds_per_call(call: Callable[[mx.array, int], mx.array], x: mx.array, calls: int) -> float:
+    """Each call takes the result of the last, as layers do, so that none overlap."""
+    times = []
+    for _ in range(8):
+        y = x
+        for index in range(calls):
+            y = call(y, index)
+        started = time.perf_counter()
+        mx.eval(y)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:]) / calls
+
+
+def draw(*shape: int) -> mx.array:
+    array = mx.random.normal(shape, mx.bfloat16)
+    mx.eval(array)
+    return array
+
+
+def copy_bandwidth(size_bytes: int, calls: int) -> float:
+    """Bytes read plus bytes written, per second."""
+    array = draw(size_bytes // 2).view(mx.float32)
+    return 2 * size_bytes / seconds_per_call(lambda x, _: -x, array, calls)
+
+
+def measure(
+    shape: tuple[int, ...], splits: list[int | None], cold_bytes: int, calls: int
+) -> tuple[int, float, list[float]]:
+    """The bytes of keys and values, stock MLX's time, and ours for each split count."""
+    batch, heads, kv_heads, dim, keys = shape
+    kv_bytes = 2 * batch * kv_heads * keys * dim * 2
+    copies = -(-cold_bytes // kv_bytes)  # taken in turn, so that none stays in the device's cache
+    pages = batch * keys // PAGE_TOKENS
+    arrays = [[draw(pages, kv_heads, PAGE_TOKENS, dim) for _ in "kv"] for _ in range(copies)]
+    q, scoring, gpu = draw(batch, heads, dim), Scoring(dim**-0.5), device.current_gpu()
+
+    flat = [[array.reshape(batch, kv_heads, keys, dim) for array in pair] for pair in arrays]
+    stock = seconds_per_call(
+        lambda x, i: mx.fast.scaled_dot_product_attention(x, *flat[i % copies], scale=dim**-0.5),
+        q[:, :, None],
+        calls,
+    )
+    pools = [PagedKV(*pair) for pair in arrays]
+    tables = np.random.default_rng(0).permutation(pages).astype(np.int32).reshape(batch, -1)
+    spans = [Span(keys - 1, 1, 0, keys, table) for table in tables]
+    ours = [
+        seconds_per_call(
+            lambda x, i, b=b: decode.attend(x, pools[i % copies], b, scoring, gpu), q, calls
+        )
+        for b in (Batch(spans, heads, kv_heads, count) for count in splits)
+    ]
+    return kv_bytes, stock, ours
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--splits", type=int, nargs="*", default=[], help="also time these counts")
+    parser.add_argument("--shrink", type=int, default=1, help="divide every size, for a trial run")
+    options = parser.parse_args()
+    cold_bytes, calls = (1 << 29) // options.shrink, max(100 // options.shrink, 2)
+
+    bandwidth = copy_bandwidth(2 * cold_bytes, calls)
+    print(f"{mx.device_info()['device_name']}, bf16. A copy moves {bandwidth / 1e9:,.0f} GB/s.")
+    print("batch heads   D    keys | stock µs | ours µs  of copy  x stock")
+    for batch, heads, kv_heads, dim, keys in SHAPES:
+        shape = batch, heads, kv_heads, dim, keys // options.shrink
+        kv_bytes, stock, (ours, *others) = measure(
+            shape, [None, *options.splits], cold_bytes, calls
+        )
+        print(
+            f"{batch:5} {heads:3}/{kv_heads} {dim:3} {shape[-1]:7} | {stock * 1e6:8.0f} |"
+            f"{ours * 1e6:8.0f} {kv_bytes / ours / bandwidth:8.0%} {stock / ours:8.2f}",
+            *(f" {n}: {t * 1e6:.0f}" for n, t in zip(options.splits, others, strict=True)),
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""32 mixed requests through HTTP, beside mlx-lm's BatchGenerator on the same random weights."""
+
+import argparse
+import json
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import client
+
+LLAMA_8B = Path(__file__).parent / "geometries" / "llama-3.1-8b"
+GIB = 1 << 30
+
+
+def mixed_prompts() -> list[list[int]]:
+    chance = random.Random(0)
+    lengths = [chance.choice([128, 256, 512, 1024, 4096]) for _ in range(32)]
+    return [[chance.randrange(256) for _ in range(length)] for length in lengths]
+
+
+def run_mlx_lm(model: str, new_tokens: int) -> dict[str, float]:
+    from pagefit.backend import prepare
+
+    prepare()
+    import mlx.core as mx
+    from mlx_lm.generate import BatchGenerator
+
+    from pagefit.models.checkpoint import open_checkpoint
+    from pagefit.models.loader import load_stock
+
+    stock = load_stock(open_checkpoint(model, weights=False), random_weights=True)
+    generator = BatchGenerator(stock, max_tokens=new_tokens)
+    times: dict[int, list[float]] = {uid: [] for uid in generator.insert(mixed_prompts())}
+    while responses := generator.next_generated():
+        for response in responses:
+            times[response.uid].append(time.perf_counter())
+    return {"rate": client.decode_rate(list(times.values())), "peak": mx.get_peak_memory()}
+
+
+def run_pagefit(model: str, new_tokens: int) -> dict[str, float]:
+    with client.server(model, "--random-weights") as url:
+        times = client.token_times(url, mixed_prompts(), new_tokens)
+        assert all(len(stream) == new_tokens for stream in times)
+        return {"rate": client.decode_rate(times), "peak": client.health(url)["peak_memory_bytes"]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default=str(LLAMA_8B), help="a folder with config.json")
+    parser.add_argument("--new-tokens", type=int, default=256)
+    parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.peer:
+        print(json.dumps(run_mlx_lm(options.model, options.new_tokens)))
+        return
+
+    results = {"pagefit": run_pagefit(options.model, options.new_tokens)}
+    for graphs in "10":
+        env = os.environ | {"MLX_USE_CUDA_GRAPHS": graphs}
+        peer = client.run_peer("benchmarks.serving", *sys.argv[1:], env=env)
+        results[f"mlx-lm, MLX_USE_CUDA_GRAPHS={graphs}"] = peer
+    for name, result in results.items():
+        rate, peak = result["rate"], result["peak"] / GIB
+        print(f"{name:32} {rate:6.0f} tokens/s {32e3 / rate:6.1f} ms a step, peak {peak:.1f} GiB")
+    ours, *peers = (result["rate"] for result in results.values())
+    print(f"Decode throughput: {ours / max(peers):.2f} x mlx-lm's best")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""Without a GPU the CUDA kernels cannot run, but NVRTC still compiles them as MLX would."""
+
+import ctypes
+import sys
+from functools import cache
+from importlib import metadata
+
+import pytest
+
+from pagefit.attention.kernels import read_source
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC runs on Linux")
+
+PRELUDE = """
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+template <typename T> struct Layout { T at[10]; T operator[](int i) const { return at[i]; } };
+"""
+TYPES = {"table": "int", "receipt": "int", "slots": "int", "mask": "bool"}
+TYPES |= dict.fromkeys(["settings", "outputs", "maxima", "sums", "sinks"], "float")
+
+
+def installed(package, name):
+    return next(file.locate() for file in metadata.files(package) if file.name == name)
+
+
+@cache
+def nvrtc():
+    files = [
+        f for f in metadata.files("nvidia-cuda-nvrtc") if ".so" in f.name and "alt" not in f.name
+    ]
+    builtins, library = sorted(files, key=lambda file: "builtins" not in file.name)
+    ctypes.CDLL(builtins.locate())
+    return ctypes.CDLL(library.locate())
+
+
+def compile_kernel(file, architecture, dtype, **constants):
+    """Returns NVRTC's log, with the assembler's account of registers."""
+    source = read_source("cuda", file)
+    parameters = []
+    for name in source.inputs:
+        parameters.append(f"const {TYPES.get(name, dtype)}* {name}")
+        for suffix, kind in (("_shape", "int"), ("_strides", "long long")):
+            if name + suffix in source.body:
+                parameters.append(f"const __grid_constant__ Layout<{kind}> {name}{suffix}")
+    parameters += [f"{TYPES.get(name, dtype)}* {name}" for name in source.outputs]
+    definitions = "".join(f"constexpr auto {name} = {value};" for name, value in constants.items())
+    text = (
+        f"{PRELUDE}{source.header}__global__ void entry({', '.join(parameters)}) "
+        f"{{ using T = {dtype}; {definitions}{source.body}}}"
+    )
+    options = [
+        "--device-as-default-execution-space",
+        f"--gpu-architecture={architecture}",
+        "--ptxas-options=-v",
+        f"--include-path={installed('nvidia-cuda-runtime', 'cuda_fp16.h').parent}",
+    ]
+    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    nvrtc().nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None)
+    encoded = (ctypes.c_char_p * len(options))(*map(str.encode, options))
+    status = nvrtc().nvrtcCompileProgram(program, len(options), encoded)
+    nvrtc().nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    nvrtc().nvrtcGetProgramLog(program, log)
+    nvrtc().nvrtcDestroyProgram(ctypes.byref(program))
+    assert status == 0, log.value.decode()
+    return log.value.decode()
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90a"])
+@pytest.mark.parametrize("dtype", ["__half", "__nv_bfloat16", "float"])
+@pytest.mark.parametrize("file", ["write", "decode", "merge"])
+def test_kernels_compile_for_old_and_new_cards(file, dtype, architecture):
+    assert "Used" in compile_kernel(file, architecture, dtype, D=64, MASKED="true")
+
+
+@pytest.mark.parametrize("dim", [128, 256])
+def test_decode_keeps_its_tiles_in_registers(dim):
+    log = compile_kernel("decode", "sm_90a", "__nv_bfloat16", D=dim, MASKED="false")
+    assert " 0 bytes stack frame, 0 bytes spill stores" in log

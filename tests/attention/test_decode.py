@@ -1,0 +1,205 @@
+"""One contract for the Metal kernel, the CUDA kernel and the portable route."""
+
+from dataclasses import replace
+from functools import cache
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from pagefit.attention import decode
+from pagefit.attention.merge import join, merge
+from pagefit.attention.plan import ABSENT, PAGE_TOKENS
+from pagefit.attention.pool import PagedKV
+from pagefit.attention.scoring import Scoring
+from tests.attention.problem import TOLERANCE, Problem, dtype_id, host, relative_l2
+
+DIMS = (64, 128, 256)
+DTYPES = (mx.float16, mx.bfloat16, mx.float32)
+RAGGED = [(1, 1), (1, 31), (1, 32), (3, 33), (8, 8), (2, 517), (8, 200)]
+
+KEY = np.arange(8192)
+EXACT = {
+    "large": (mx.float16, np.full(8192, 32768), 32768),
+    "opposed": (mx.float16, np.where(KEY % 2, -32768, 32768), 0),
+    "cancelling": (
+        mx.bfloat16,
+        np.select(
+            [(KEY % 2 == 0) & (KEY < 4096), (KEY % 2 == 1) & (KEY >= 4096)], [256, -256], 0.25
+        ),
+        0.125,
+    ),
+    "last key": (mx.float16, np.where(KEY == 8191, 8192, 0), 1),
+}
+
+
+def run(problem, gpu, scoring=None, splits=None, layout=None):
+    kv, spans = layout or problem.paged()
+    batch = problem.batch(spans, splits)
+    output = decode.attend(problem.queries, kv, batch, scoring or problem.scoring, gpu)
+    assert output.dtype == problem.q[0].dtype
+    return host(output)
+
+
+def assert_matches(problem, gpu, scoring=None, **how):
+    error = relative_l2(run(problem, gpu, scoring, **how), problem.reference(scoring))
+    assert error <= TOLERANCE[problem.q[0].dtype]
+
+
+def assert_exact(gpu, case, dim, splits, masked=False):
+    dtype, column, right = EXACT[case]
+    v = mx.broadcast_to(mx.array(column, mx.float32).astype(dtype)[:, None, None], (8192, 1, dim))
+    problem = Problem([mx.zeros((1, 2, dim), dtype)], [mx.zeros_like(v)], [v])
+    mask = mx.ones((1, 2, 1, 8192), mx.bool_) if masked else None
+    assert (run(problem, gpu, Scoring(dim**-0.5, mask=mask), splits) == right).all()
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("splits", [32, 128])
+@pytest.mark.parametrize("dim", DIMS)
+@pytest.mark.parametrize("case", ["large", "opposed", "cancelling"])
+def test_partials_neither_overflow_nor_lose_what_cancellation_leaves(
+    gpu, case, dim, splits, masked
+):
+    assert_exact(gpu, case, dim, splits, masked)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("splits", [32, 48, 100, 128])
+@pytest.mark.parametrize("dim", DIMS)
+def test_the_last_split_counts(gpu, dim, splits, masked):
+    assert_exact(gpu, "last key", dim, splits, masked)
+
+
+@cache
+def llama_sized():
+    problem = Problem.random([(1, 8192)], heads=32, kv_heads=8, dim=128, dtype=mx.float16)
+    return problem, problem.paged(), problem.reference()
+
+
+@pytest.mark.parametrize("splits", [1, 16, 31, 33, 48, 64, 100])
+def test_every_split_count_gives_the_same_accuracy(gpu, splits):
+    problem, layout, expected = llama_sized()
+    # Half a step of float16 between 1/16 and 1/8, where the largest outputs lie.
+    assert abs(run(problem, gpu, splits=splits, layout=layout) - expected).max() <= 2**-15 + 1e-7
+
+
+@pytest.mark.parametrize("splits", [2, 7, 1000, 10**12])
+def test_empty_splits_merge_cleanly(gpu, splits):
+    assert_matches(Problem.random([(1, 3), (2, 700), (1, 40)]), gpu, splits=splits)
+
+
+@pytest.mark.parametrize("splits", [0, -4, "many", 2.5, True])
+def test_a_bad_split_count_is_named(splits):
+    with pytest.raises(ValueError, match="splits must be a positive whole number"):
+        run(Problem.random([(1, 3)]), None, splits=splits)
+
+
+@pytest.mark.parametrize("history", [4095, 4096, 4097, 5523, 5585])
+def test_bfloat16_loses_only_the_final_cast(gpu, history):
+    lengths = [(1, history + 1)]
+    assert_matches(Problem.random(lengths, heads=16, kv_heads=4, dim=256, dtype=mx.bfloat16), gpu)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_id)
+@pytest.mark.parametrize("dim", DIMS)
+def test_ragged_batches_of_up_to_eight_queries(gpu, dim, dtype):
+    assert_matches(Problem.random(RAGGED, dim=dim, dtype=dtype), gpu)
+
+
+@pytest.mark.parametrize("dtype", [mx.float16, mx.float32], ids=dtype_id)
+@pytest.mark.parametrize("ratio", [1, 3, 6, 7, 8, 16])
+def test_any_head_ratio(gpu, ratio, dtype):
+    assert_matches(Problem.random(RAGGED, heads=2 * ratio, dtype=dtype), gpu)
+
+
+@pytest.mark.parametrize("dim", [16, 80, 96])
+def test_the_portable_route_takes_other_head_sizes(dim):
+    assert_matches(Problem.random(RAGGED, dim=dim, dtype=mx.bfloat16), None)
+    assert_exact(None, "cancelling", dim, splits=32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_id)
+def test_storage_does_not_change_a_bit(gpu, dtype):
+    problem = Problem.random([(2, 1003)] * 2, dim=128, dtype=dtype)
+    with_nan = run(problem, gpu, splits=5, layout=problem.paged(unused=np.nan))
+    assert np.isfinite(with_nan).all()
+    assert (with_nan == run(problem, gpu, splits=5, layout=problem.paged(unused=0))).all()
+    assert (with_nan == run(problem, gpu, splits=5, layout=problem.contiguous())).all()
+
+
+@pytest.mark.parametrize("view", ["sliced", "transposed", "unaligned"])
+def test_views_are_read_in_place(gpu, view):
+    problem = Problem.random([(2, 75)] * 2, dtype=mx.float16)
+    kv, spans = problem.contiguous()
+    make = {
+        "sliced": lambda x: mx.concatenate([x, x * np.nan], 2)[:, :, :75],
+        "transposed": lambda x: mx.contiguous(x.swapaxes(2, 3)).swapaxes(2, 3),
+        "unaligned": lambda x: mx.pad(x.flatten(), (1, 0))[1:].reshape(x.shape),
+    }[view]
+    assert_matches(problem, gpu, layout=(PagedKV(make(kv.keys), make(kv.values)), spans))
+
+
+def test_faint_keys_beside_a_loud_one_survive_float16(gpu):
+    """Each weighs 2e-8 of the first key, which float16 would round to nothing."""
+    k = mx.zeros((8192, 1, 64), mx.float16)
+    k[0, 0, 0] = 17.75
+    v = mx.full((8192, 1, 64), 1024, mx.float16)
+    v[0] = 0
+    output = run(Problem([mx.ones((1, 1, 64), mx.float16)], [k], [v]), gpu, Scoring(1), splits=1)
+    assert output == pytest.approx(1024 / (1 + np.exp(17.75) / 8191), rel=2**-10)
+
+
+def scorings(spans, heads, queries, keys, dtype):
+    random = np.random.default_rng(2)
+    shape = (spans, heads, queries, keys)
+    visible = random.random(shape) < 0.7
+    visible[0, 1] = False
+    bias = np.where(visible, random.standard_normal(shape), -np.inf)
+    sinks = mx.array(random.standard_normal(heads) * 3).astype(dtype)
+    return {
+        "scale 0.25": {"scale": 0.25},
+        "unmasked": {"causal": False},
+        "window": {"window": 45},
+        "window of one": {"window": 1},
+        "two-sided window": {"window": 3, "causal": False},
+        "soft cap": {"softcap": 1.5},
+        "sinks": {"sinks": sinks},
+        "boolean": {"mask": mx.array(visible), "causal": False},
+        "broadcast": {"mask": mx.broadcast_to(mx.array(visible[0, 0, 0]), shape), "causal": False},
+        "additive": {"mask": mx.array(bias).astype(dtype), "causal": False},
+        "all at once": {"mask": mx.array(visible), "window": 150, "softcap": 2.0, "sinks": sinks},
+    }
+
+
+@pytest.mark.parametrize("dtype", [mx.float16, mx.float32], ids=dtype_id)
+@pytest.mark.parametrize("option", scorings(1, 2, 1, 1, mx.float32))
+def test_scoring_options(gpu, option, dtype):
+    problem = Problem.random([(5, 300), (1, 70)], dtype=dtype)
+    scoring = replace(problem.scoring, **scorings(2, 4, 5, 300, dtype)[option])
+    assert_matches(problem, gpu, scoring, splits=3)
+
+
+def test_a_row_with_no_visible_key_is_zero(gpu):
+    output = run(Problem.random([(4, 2)]), gpu)
+    assert (output[:2] == 0).all()
+    assert (output[2:] != 0).all()
+
+
+def test_partials_over_any_subsets_of_pages_merge_to_the_whole(gpu):
+    problem = Problem.random([(3, 300)])
+    scoring = replace(problem.scoring, window=280, sinks=mx.arange(4.0))
+    kv, (span,) = problem.paged()
+    head, odd = span.pages[:6], np.arange(6) % 2 == 1
+    subsets = [
+        replace(span, key_end=6 * PAGE_TOKENS, pages=np.where(odd, head, ABSENT)),
+        replace(span, key_end=6 * PAGE_TOKENS, pages=np.where(odd, ABSENT, head)),
+        replace(span, key_start=6 * PAGE_TOKENS, pages=span.pages[6:]),
+        replace(span, pages=np.full_like(span.pages, ABSENT)),
+    ]
+    parts = [
+        decode.partials(problem.queries, kv, problem.batch([s], 2), scoring, gpu) for s in subsets
+    ]
+    assert all(array.dtype == mx.float32 for part in parts for array in part)
+    merged = merge(join(parts), scoring.sinks, mx.float32, gpu)
+    assert relative_l2(host(merged), problem.reference(scoring)) <= TOLERANCE[mx.float32]

@@ -1,0 +1,56 @@
+"""The `gpu` fixtures: each implementation of the kernels, on whatever can run it here."""
+
+import mlx.core as mx
+import pytest
+
+from pagefit.attention import device, kernels
+from tests import emulator
+
+REAL_GPU = device.current_gpu()
+
+_CUDA = pytest.param(
+    "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(REAL_GPU == "metal", reason="needs CUDA")]
+)
+# The emulator works on host memory, which a CUDA build of MLX does not give it.
+_METAL = [] if REAL_GPU == "cuda" else ["metal"]
+
+
+def _select(gpu, monkeypatch):
+    if gpu == "metal" and REAL_GPU is None:
+        monkeypatch.setattr(mx.fast, "metal_kernel", emulator.metal_kernel)
+    monkeypatch.setattr(device, "current_gpu", lambda: gpu)
+    return gpu
+
+
+@pytest.fixture(params=[pytest.param(None, id="portable"), *_METAL, _CUDA])
+def gpu(request, monkeypatch):
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[*_METAL, _CUDA])
+def kernel_gpu(request, monkeypatch):
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[] if REAL_GPU else ["metal"])
+def emulated(request, monkeypatch):
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Replace a piece of a kernel's source for the rest of the test."""
+
+    def plant(file, old, new):
+        read_file = kernels.read_file
+
+        def edited(gpu, name):
+            text = read_file(gpu, name)
+            assert name != file or text.count(old) == 1, f"{file} has changed"
+            return text.replace(old, new) if name == file else text
+
+        monkeypatch.setattr(kernels, "read_file", edited)
+        kernels.build.cache_clear()
+
+    yield plant
+    kernels.build.cache_clear()

@@ -1,0 +1,136 @@
+"""The paged engine against stock mlx-lm, on the same weights."""
+
+import json
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+from mlx_lm.generate import generate_step
+from mlx_lm.utils import load_model as load_with_mlx_lm
+
+from pagefit.engine.request import Request, Sampling
+from tests.attention.problem import dtype_id, host, relative_l2
+from tests.checkpoints import FAMILIES, write_checkpoint
+from tests.engine.driver import generate, running_engine
+
+VOCABULARY = 256
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+
+
+def paged_logprobs(folder, lengths=(150, 3, 41, 70), new_tokens=6, dtype="float32"):
+    """Batched, in chunks that end inside pages. Returns (tokens, logprobs) for each prompt."""
+    random = np.random.default_rng(0)
+    prompts = [random.integers(VOCABULARY, size=length).tolist() for length in lengths]
+    requests = [
+        Request(prompt, new_tokens, Sampling(seed=1), top_logprobs=VOCABULARY, score_prompt=True)
+        for prompt in prompts
+    ]
+    with running_engine(folder, dtype=dtype, prefill_step_size=45) as engine:
+        replies = generate(engine, *requests)
+    results = []
+    for prompt, tokens, (scored, *drawn, _) in zip(
+        prompts, replies.tokens, replies.events, strict=True
+    ):
+        scores = [*scored.scores, *(event.score for event in drawn)]
+        assert len(tokens) == new_tokens
+        results.append((prompt + tokens, np.array([[p for _, p in sorted(s.top)] for s in scores])))
+    return results
+
+
+def stock_logprobs(folder, tokens):
+    model, _ = load_with_mlx_lm(folder)
+    model.set_dtype(mx.float32)
+    logits = model(mx.array([tokens[:-1]]))[0]
+    return host(logits - mx.logsumexp(logits, -1, keepdims=True))
+
+
+def assert_parity(folder, stock_folder=None, **how):
+    for tokens, logprobs in paged_logprobs(folder, **how):
+        assert abs(logprobs - stock_logprobs(stock_folder or folder, tokens)).max() < 5e-5
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
+    return folder
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches(tmp_path, family):
+    assert_parity(write_checkpoint(tmp_path, family))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_through_the_kernels(tmp_path, family, kernel_gpu, caplog):
+    caplog.set_level("INFO")
+    assert_parity(write_checkpoint(tmp_path, family, hidden_size=256, head_dim=64))
+    assert f"{kernel_gpu} decode" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
+        ("llama", {"rope_scaling": LLAMA3_ROPE}),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_traditional": True}),
+        ("llama", {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20}),
+        ("qwen2", {"rope_scaling": YARN}),
+        ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False}),
+        ("qwen3", {"quantization": {"bits": 4, "group_size": 32}, "tie_word_embeddings": True}),
+        ("qwen3_moe", {"quantization": {"bits": 8, "group_size": 64}}),
+        ("llama", {"stored_as": mx.bfloat16}),
+        ("llama", {"stored_as": mx.float16}),
+    ],
+)
+def test_options_of_the_checkpoint_are_followed(tmp_path, family, overrides):
+    assert_parity(write_checkpoint(tmp_path, family, **overrides))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [(mx.float16, 0.004), (mx.bfloat16, 0.03)], ids=dtype_id
+)
+def test_sixteen_bit_models_stay_near_float32(tmp_path, dtype, bound):
+    folder = write_checkpoint(tmp_path, hidden_size=256, stored_as=dtype)
+    for tokens, logprobs in paged_logprobs(folder, lengths=(60, 9), dtype=dtype_id(dtype)):
+        expected = stock_logprobs(folder, tokens)
+        centre = expected.mean(-1, keepdims=True)
+        assert 0 < relative_l2(logprobs - centre, expected - centre) < bound
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_rope_parameters_as_transformers_5_saves_them(tmp_path, family):
+    old, new = (
+        write_checkpoint(tmp_path / name, family, rope_theta=500.0, rope_scaling=YARN)
+        for name in ("old", "new")
+    )
+    edit_config(
+        new, rope_theta=None, rope_scaling=None, rope_parameters=YARN | {"rope_theta": 500.0}
+    )
+    assert_parity(new, stock_folder=old)
+
+
+def test_qwen3_moe_follows_its_rope_scaling(tmp_path):
+    """mlx-lm's ignores it, so the peer is the same weights read as a dense qwen3."""
+    options = {"mlp_only_layers": [0, 1], "rope_scaling": YARN}
+    moe, dense = (write_checkpoint(tmp_path / n, "qwen3_moe", **options) for n in ("moe", "dense"))
+    assert_parity(moe, stock_folder=edit_config(dense, model_type="qwen3"))
+
+
+def test_greedy_tokens_match_on_smollm2():
+    model, tokenizer = mlx_lm.load(SMOLLM2)
+    model.set_dtype(mx.float32)
+    prompts = [
+        tokenizer.apply_chat_template(
+            [{"role": "user", "content": text}], add_generation_prompt=True
+        )
+        for text in ("Write a Python function that reverses a string.", "Why is the sky blue?")
+    ]
+    expected = [[t for t, _ in generate_step(mx.array(p), model, max_tokens=24)] for p in prompts]
+    with running_engine(SMOLLM2, prefill_step_size=32, max_context=256) as engine:
+        requests = [Request(prompt, 24, Sampling(temperature=0)) for prompt in prompts]
+        assert generate(engine, *requests).tokens == expected
