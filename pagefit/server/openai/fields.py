@@ -24,12 +24,14 @@ def _whole_number(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
+    if not isinstance(value, str | list):
+        raise ValueError("it should be a string or a list of strings")
     return [value] if isinstance(value, str) else value
 
 
 def _token_keys(bias: Any) -> Any:
     if not isinstance(bias, dict):
-        return bias
+        raise ValueError("it should be an object that maps token ids to numbers")
     if len(bias) > MAX_BIASED_TOKENS:
         raise ValueError(f"it has {len(bias):,} entries and the limit is {MAX_BIASED_TOKENS:,}")
     for key in bias:

@@ -1,0 +1,171 @@
+"""A real server process, and the clients that tests reach it with."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+import openai
+from tokenizers import Tokenizer
+
+from tests.checkpoints import write_checkpoint
+from tests.models.toy_tokenizers import EOS, TEMPLATE, write_byte_level
+from tests.server.scripted import Script
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+HI = [{"role": "user", "content": "Hi"}]
+MODEL = "tiny/model"
+CONTEXT = 2048
+VOCAB_SIZE = 288
+PATIENCE_S = 90  # never waited out unless a test is failing
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def write_model(folder: Path, template: str | None = TEMPLATE) -> Path:
+    """Only its tokenizer names the end-of-sequence token."""
+    config = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": CONTEXT, "eos_token_id": None}
+    return write_byte_level(write_checkpoint(folder, **config), template)
+
+
+def chunks_of(response: httpx.Response) -> list[dict]:
+    """A finished stream, which must hold nothing but chunks and end in [DONE]."""
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *events, done, rest = response.text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert all(event.startswith("data: ") and event.isprintable() for event in events)
+    return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+def error_of(response: httpx.Response, status: int = 400) -> openai.types.ErrorObject:
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return openai.types.ErrorObject.model_validate(error, strict=True)
+
+
+class Server:
+    """`pagefit serve` on a free port of the loopback interface."""
+
+    def __init__(self, folder: Path, *arguments: object, module=("pagefit",)) -> None:
+        self._log = folder / f"{uuid.uuid4().hex}.log"
+        command = [sys.executable, "-m", *module, "serve", "--port", "0", *map(str, arguments)]
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("PAGEFIT_")}
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                command, stdout=log, stderr=log, env=environment, cwd=Path(__file__).parents[2]
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def log(self) -> str:
+        return self._log.read_text()
+
+    def ready(self):
+        def announced():
+            assert self.process.poll() is None, self.log
+            return re.search(r"http://127\.0\.0\.1:(\d+)\n.*curl ", self.log)
+
+        self.port = int(wait_until(announced)[1])
+        url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=url, timeout=PATIENCE_S, trust_env=False)
+        self.client = openai.OpenAI(
+            base_url=f"{url}/v1",
+            api_key="unused",
+            max_retries=0,
+            timeout=PATIENCE_S,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+        return self
+
+    def exit_status(self) -> int:
+        return self.process.wait(PATIENCE_S)
+
+    def chat(self, messages=HI, **options):
+        return self.client.chat.completions.create(model=MODEL, messages=messages, **options)
+
+    def complete(self, prompt="Say:", **options):
+        return self.client.completions.create(model=MODEL, prompt=prompt, **options)
+
+    def post(self, route: str, **fields) -> httpx.Response:
+        usual = {"messages": HI} if route == CHAT else {"prompt": "Say:"}
+        return self.http.post(route, content=json.dumps({"max_tokens": 8, **usual, **fields}))
+
+    def send(self, head: str, body: bytes = b"") -> socket.socket:
+        """Post to /v1/completions and read nothing. A small window makes the server notice."""
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(PATIENCE_S)
+        connection.connect(("127.0.0.1", self.port))
+        start = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: 127.0.0.1\r\n{head}\r\n\r\n"
+        connection.sendall(start.encode() + body)
+        return connection
+
+    def begin(self, **fields) -> socket.socket:
+        """Start a completion that would fill the context."""
+        endless = {"prompt": "Say:", "max_tokens": CONTEXT, "ignore_eos": True}
+        body = json.dumps({**endless, **fields}).encode()
+        return self.send(f"Content-Length: {len(body)}", body)
+
+    def health(self) -> dict:
+        return self.http.get("/health").json()
+
+    def is_idle(self) -> bool:
+        health = self.health()
+        return health["running"] == health["waiting"] == health["pages_used"] == 0
+
+
+class ScriptedServer(Server):
+    """Serves a tiny random model, which says what it likes until it is given a script."""
+
+    def __init__(self, folder: Path, *arguments: object, **script) -> None:
+        self._folder = folder
+        model = write_model(folder)
+        self._tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+        self.direct(**script)
+        module = ("tests.server.scripted", str(folder))
+        super().__init__(folder, model, "--served-model-name", MODEL, *arguments, module=module)
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def direct(self, **script) -> None:
+        self._script = Script(take=uuid.uuid4().hex, **script)
+        self._script.write(self._folder)
+
+    def will_say(self, text: str, **script) -> None:
+        """After the colon that ends the prompt: this text, then the end-of-sequence token."""
+        self.direct(cue=self.encode(":")[0], tokens=[*self.encode(text), EOS], **script)
+
+    @contextmanager
+    def accepting(self, count: int):
+        """The block ends when this many more requests have reached the engine."""
+        before = self.log.count("accepted")
+        yield
+        wait_until(lambda: self.log.count("accepted") == before + count)
+
+    def wait_for_pause(self) -> None:
+        wait_until((self._folder / "paused").exists)
+
+    def resume(self) -> None:
+        replace(self._script, pause_at=None).write(self._folder)

@@ -1,0 +1,120 @@
+"""Start-up, shutdown and exit statuses."""
+
+import json
+import shlex
+import signal
+import socket
+
+import openai
+import pytest
+
+from pagefit.errors import StartupError
+from pagefit.server.address import announcement, claim_port, open_port
+from tests.checkpoints import write_checkpoint
+from tests.server.harness import (
+    CHAT,
+    COMPLETIONS,
+    ScriptedServer,
+    Server,
+    chunks_of,
+    error_of,
+    wait_until,
+    write_model,
+)
+
+
+def test_a_port_in_use_is_one_line_before_the_model_is_looked_at(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with Server(tmp_path, tmp_path, "--port", port) as server:
+            assert server.exit_status() == 1
+    [line] = server.log.splitlines()
+    assert f"Port {port} is already in use" in line
+
+
+def test_a_port_is_held_while_the_model_loads():
+    with claim_port("127.0.0.1", 0) as claimed, pytest.raises(StartupError, match="in use"):
+        claim_port("127.0.0.1", claimed.getsockname()[1])
+
+
+def test_a_port_can_be_claimed_again_while_its_last_connections_close():
+    with claim_port("127.0.0.1", 0) as claimed:
+        open_port(claimed)
+        address = claimed.getsockname()
+        with socket.create_connection(address):
+            claimed.accept()[0].close()
+    with claim_port(*address) as again:
+        open_port(again)
+
+
+def test_the_curl_line_survives_the_shell_and_names_a_reachable_host():
+    name = 'it\'s $HOME/`a` "model"'
+    first, curl = announcement("0.0.0.0", 8080, name, chat=True).splitlines()
+    assert "http://0.0.0.0:8080" in first
+    words = shlex.split(curl)
+    assert words[1] == "http://127.0.0.1:8080/v1/chat/completions"
+    assert json.loads(words[-1])["model"] == name
+
+
+def test_a_base_model_completes_refuses_chat_and_stops_cleanly_on_ctrl_c(tmp_path):
+    with Server(tmp_path, write_model(tmp_path, template=None)) as server:
+        server.ready()
+        _, url, *_, body = shlex.split(server.log[server.log.index("curl ") :].splitlines()[0])
+        assert server.http.post(url, content=body).json()["object"] == "text_completion"
+        assert COMPLETIONS in error_of(server.post(CHAT)).message
+        server.process.send_signal(signal.SIGINT)
+        assert server.exit_status() == 0
+        assert "Traceback" not in server.log
+
+
+def test_random_weights_need_only_a_config_and_stream_a_chunk_per_token(tmp_path):
+    folder = write_checkpoint(tmp_path, vocab_size=1000)
+    for weights in folder.glob("*.safetensors"):
+        weights.unlink()
+    with Server(tmp_path, folder, "--random-weights") as server:
+        response = server.ready().post(CHAT, stream=True, max_tokens=50, ignore_eos=True)
+    assert sum(bool(c["choices"][0]["delta"].get("content")) for c in chunks_of(response)) == 50
+
+
+def test_ctrl_c_does_not_wait_for_loading(tmp_path):
+    with ScriptedServer(tmp_path, pause_at=1) as server:
+        server.wait_for_pause()
+        server.process.send_signal(signal.SIGINT)
+        assert server.exit_status() == 0
+        assert "Traceback" not in server.log
+
+
+def test_a_request_that_ends_within_the_grace_is_answered(tmp_path, pool):
+    with ScriptedServer(tmp_path) as server:
+        server.ready().will_say("a", pause_at=2)
+        reply = pool.submit(server.chat)
+        server.wait_for_pause()
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: "Shutting down" in server.log)
+        server.resume()
+        assert reply.result().choices[0].message.content == "a"
+        assert server.exit_status() == 0
+
+
+def test_requests_that_outlast_the_grace_get_an_error(tmp_path, pool):
+    with ScriptedServer(tmp_path) as server:
+        server.ready().will_say("abcdef", pause_at=3)
+        with server.accepting(2):
+            stream = server.chat(stream=True)
+            whole = pool.submit(server.post, CHAT)
+        server.process.send_signal(signal.SIGTERM)
+        assert "shutting down" in error_of(whole.result(), 503).message
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        server.resume()
+        assert server.exit_status() == 0
+        assert "Traceback" not in server.log
+
+
+def test_an_engine_that_cannot_go_on_fails_health_and_the_process(tmp_path):
+    with ScriptedServer(tmp_path) as server:
+        server.ready().direct(exit_at=1)
+        assert error_of(server.post(CHAT), 503).type == "server_error"
+        health = server.http.get("/health")
+        assert (health.status_code, health.json()["status"]) == (503, "failed")
+        assert server.exit_status() == 1
