@@ -129,11 +129,10 @@ def test_a_stop_string_on_the_last_allowed_token_ends_with_stop(server):
     assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("stop", 3)
 
 
-def test_a_stop_string_ends_the_engines_work_on_that_choice_alone(server):
-    steps = server.health()["steps"]
-    server.will_say("a.b" + "c" * 2000)
-    assert server.chat(stop=".", n=2).usage.completion_tokens == 4
-    assert server.health()["steps"] - steps < 2000
+def test_the_tokens_of_a_stop_string_have_no_logprobs(server):
+    server.will_say("a😀b")
+    [choice] = server.chat(stop="😀", logprobs=True).choices
+    assert [entry.token for entry in choice.logprobs.content] == ["a"]
 
 
 def test_the_end_of_sequence_can_be_ignored_and_other_tokens_named(server):

@@ -51,6 +51,15 @@ def test_a_stream_adds_up_to_the_whole_reply(server, options):
         assert offsets == (choice["logprobs"] or {}).get("text_offset", [])
 
 
+def test_a_stop_string_ends_the_engines_work_on_that_choice_alone(server, pool):
+    server.will_say("." + "c" * 200, pause_at=150)
+    reply = pool.submit(server.complete, ["a:", "a:."], stop=".", max_tokens=300)
+    server.wait_for_pause()
+    assert server.health()["running"] == 1
+    server.resume()
+    assert [choice.text for choice in reply.result().choices] == ["", "c" * 200]
+
+
 def test_an_echo_places_every_token_in_the_text(server):
     server.will_say(" world")
     [choice] = server.complete("Hello<turn>é:", echo=True, logprobs=0).choices
