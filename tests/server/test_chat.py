@@ -131,7 +131,7 @@ def test_a_stop_string_on_the_last_allowed_token_ends_with_stop(server):
 
 def test_the_tokens_of_a_stop_string_have_no_logprobs(server):
     server.will_say("a😀b")
-    [choice] = server.chat(stop="😀", logprobs=True).choices
+    [choice] = server.chat(stop="😀b", logprobs=True).choices
     assert [entry.token for entry in choice.logprobs.content] == ["a"]
 
 
