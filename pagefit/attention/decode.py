@@ -42,7 +42,7 @@ def partials(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, gpu: Gpu 
             "maxima": (rows, mx.float32),
             "sums": (rows, mx.float32),
         },
-        template={"T": q.dtype, "D": head_dim, "MASKED": scoring.mask is not None},
+        template={"T": q.dtype, "D": head_dim, **scoring.kernel_template},
         threadgroups=(kv.kv_heads * row_tiles, batch.splits, len(batch.spans)),
         threads=128,
     )

@@ -10,8 +10,8 @@ Gpu = Literal["metal", "cuda"]
 KERNEL_HEAD_DIMS = (64, 128, 256)
 DECODE_MAX_QUERIES = 8
 
-# Several waves of threadgroups on the largest card, so that uneven splits even out.
-_TARGET_THREADGROUPS = 1024
+# Two for each of a Hopper card's cores, which is what they hold at once. More measured slower.
+_TARGET_THREADGROUPS = 256
 # Below this a threadgroup spends longer on its partial than on its keys.
 _MIN_SPLIT_KEYS = 256
 # Rows times splits. One long sequence in a crowd would otherwise set the size for everyone.

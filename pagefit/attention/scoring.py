@@ -44,6 +44,11 @@ class Scoring:
         queries, keys = mx.arange(first, last + 1)[:, None], mx.arange(start, end)
         return (keys >= queries - self.behind) & (keys <= queries + self.ahead)
 
+    @property
+    def kernel_template(self) -> dict[str, mx.Dtype | int]:
+        """On CUDA only template values tell two builds of a kernel apart, not its inputs' types."""
+        return {"M": self.kernel_inputs["mask"].dtype, "MASKED": self.mask is not None}
+
     @cached_property
     def kernel_inputs(self) -> dict[str, mx.array]:
         """What a kernel's `Scoring` is built from, padded to Metal's eight elements."""

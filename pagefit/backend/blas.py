@@ -7,6 +7,7 @@ So a BLAS that is loaded globally before MLX takes the place of the bundled one.
 import ctypes
 import importlib.util
 import logging
+import os
 import sys
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def load_openblas() -> None:
             "MLX was imported before pagefit.backend.prepare(), so it keeps its own slow BLAS."
         )
         return
+    # OpenBLAS's idle threads otherwise spin, on the cores that MLX needs between two products.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     for load in (_load_from_wheel, _load_from_system):
         try:
             load()

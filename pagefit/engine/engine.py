@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import abc, defaultdict
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
@@ -86,14 +86,14 @@ class Engine:
             self._thread.join()
 
     def stats(self) -> Stats:
-        return self._stats
+        return replace(self._stats, waiting=self._stats.waiting + len(self._arrived))
 
     def submit(self, requests: abc.Sequence[Request], listener: Listener) -> Ticket:
         """Take all the requests, or raise `Refused` and take none."""
         limit = self._max_running + self._options.max_queue
         if len(requests) > limit:
             raise InvalidRequest(
-                "prompt", f"That is {len(requests)} completions; the server takes {limit} at once."
+                "n", f"That is {len(requests)} completions; the server takes {limit} at once."
             )
         for request in requests:
             admission.check(request, self._geometry, self.max_context)

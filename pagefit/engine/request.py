@@ -80,7 +80,7 @@ class Refused(Exception):
 
 
 class InvalidRequest(Refused):
-    def __init__(self, field: Literal["prompt", "logit_bias"], message: str) -> None:
+    def __init__(self, field: Literal["prompt", "logit_bias", "n"], message: str) -> None:
         super().__init__(message)
         self.field = field
 

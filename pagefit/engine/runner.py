@@ -103,7 +103,7 @@ class Runner:
 
     def settle(self) -> None:
         """Finish the writes of a step that broke off. Raises if the pool is beyond use."""
-        mx.eval([(kv.keys, kv.values, kv.receipt) for kv in self._pool.values()])
+        mx.eval([(kv.keys, kv.values) for kv in self._pool.values()])
         mx.synchronize()
 
     def _score_prompt(self, chunk: Chunk, hidden: mx.array) -> None:

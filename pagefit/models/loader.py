@@ -45,7 +45,7 @@ def load_stock(
         if random_weights and (quantization := config.get("quantization")):
             nn.quantize(model, quantization["group_size"], quantization["bits"])
         # One at a time, so that only one weight ever exists in two dtypes.
-        for _, weight in tree_flatten(model.parameters()):
+        for weight in _weights(model):
             mx.eval(weight)
     except Exception as error:
         cause = " ".join(str(error).split())[:_MESSAGE_CHARACTERS]
@@ -97,5 +97,9 @@ def _build(config: dict[str, Any], files: list[Path]) -> nn.Module:
 
 def _main_dtype(model: nn.Module) -> mx.Dtype:
     """The float dtype of most of the weights. A stray float32 norm would promote all the rest."""
-    weights = [weight for _, weight in tree_flatten(model.parameters())]
+    weights = _weights(model)
     return max(_DTYPES.values(), key=lambda d: sum(w.size for w in weights if w.dtype == d))
+
+
+def _weights(model: nn.Module) -> list[mx.array]:
+    return list(dict(tree_flatten(model.parameters())).values())

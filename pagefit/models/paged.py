@@ -9,8 +9,10 @@ from mlx_lm.models.rope_utils import initialize_rope
 
 from pagefit.attention.scoring import Scoring
 from pagefit.attention.step import Step
+from pagefit.models import matvec
 from pagefit.models.geometry import Geometry
 from pagefit.models.layers import PagedAttention
+from pagefit.models.rope import PackedRope
 
 
 class PagedModel:
@@ -20,9 +22,10 @@ class PagedModel:
         self.geometry = geometry
         self.dtype: mx.Dtype = stock.model.norm.weight.dtype
         self.weights_bytes: int = tree_reduce(lambda n, w: n + w.nbytes, stock.parameters(), 0)
+        matvec.replace_linears(stock)
         self._body = stock.model
-        self._head = stock.lm_head if "lm_head" in stock else stock.model.embed_tokens.as_linear
-        rope = _rope(stock.args, geometry)
+        self._head = _head(stock)
+        rope = PackedRope(_rope(stock.args, geometry))
         for index, layer in enumerate(stock.layers):
             scoring = Scoring(layer.self_attn.scale, window=geometry.window(index))
             layer.self_attn = PagedAttention(
@@ -38,6 +41,13 @@ class PagedModel:
         """`[rows, hidden]` to `[rows, vocabulary]`."""
         logits: mx.array = self._head(hidden)
         return logits
+
+
+def _head(stock: nn.Module) -> nn.Module:
+    if "lm_head" in stock:
+        return stock.lm_head
+    tied = stock.model.embed_tokens
+    return matvec.MatVecLinear(tied) if matvec.speeds_up(tied) else tied.as_linear
 
 
 def _rope(args: Any, geometry: Geometry) -> nn.Module:

@@ -47,7 +47,7 @@ def compile_kernel(file, architecture, dtype, **constants):
     definitions = "".join(f"constexpr auto {name} = {value};" for name, value in constants.items())
     text = (
         f"{PRELUDE}{source.header}__global__ void entry({', '.join(parameters)}) "
-        f"{{ using T = {dtype}; {definitions}{source.body}}}"
+        f"{{ using T = {dtype}; using M = bool; {definitions}{source.body}}}"
     )
     options = [
         "--device-as-default-execution-space",

@@ -43,7 +43,7 @@ def test_source_with_another_buffer_contract_is_refused(kernel_gpu, plant):
     plant("decode" + SUFFIX[kernel_gpu], "entry decode_fp32partials_", "entry decode_")
     problem = Problem.random([(1, 5)])
     kv, spans = problem.paged()
-    with pytest.raises(RuntimeError, match="launcher expects.*decode_fp32partials_split"):
+    with pytest.raises(RuntimeError, match=r"launcher expects.*decode_fp32partials_split"):
         decode.attend(problem.queries, kv, problem.batch(spans), problem.scoring, kernel_gpu)
 
 

@@ -36,9 +36,13 @@ def add(scheduler, prompt_tokens, max_tokens, max_context=4096):
 
 def accept(scheduler, chunks):
     for chunk in chunks:
-        if chunk.draws and not chunk.sequence.ended:
-            if isinstance(chunk.sequence.accept(0, None)[-1], Finished):
-                scheduler.remove(chunk.sequence)
+        sequence = chunk.sequence
+        if (
+            chunk.draws
+            and not sequence.ended
+            and isinstance(sequence.accept(0, None)[-1], Finished)
+        ):
+            scheduler.remove(sequence)
 
 
 def step(scheduler):

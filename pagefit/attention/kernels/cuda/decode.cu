@@ -234,7 +234,7 @@ __syncthreads();
 Running<D> running;
 const float lift = walk_fastest(running, share, staged_queries, Pages<T>(keys, keys_strides, kv_head),
                                 Pages<T>(values, values_strides, kv_head),
-                                make_scoring<MASKED>(settings, mask, mask_strides, blockIdx.z));
+                                Scoring<M, MASKED>(settings, mask, mask_strides, blockIdx.z));
 UNROLL for (int row = 0; row < 2; row++) {
   UNROLL for (int step = 4; step < 32; step *= 2) {
     running.sum[row] += __shfl_xor_sync(ALL_LANES, running.sum[row], step);

@@ -102,8 +102,3 @@ struct Scoring {
   template <typename F>
   static DEVICE float masked(float score, F bias) { return score + static_cast<float>(bias); }
 };
-
-template <bool MASKED, typename M, typename Strides>
-DEVICE Scoring<M, MASKED> make_scoring(const float* settings, const M* masks, const Strides& strides, int span) {
-  return {settings, masks, strides, span};
-}
