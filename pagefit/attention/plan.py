@@ -11,7 +11,8 @@ PAGE_TOKENS = 32
 ABSENT = -1
 """Stands in a page table for a page that is not here. Its keys are skipped."""
 
-Route = Literal["decode", "composed"]
+PrefillRoute = Literal["composed", "fused", "tiled"]
+Route = Literal["decode"] | PrefillRoute
 Indices = NDArray[np.int32]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from pagefit.attention.plan import PAGE_TOKENS, Route, Span, pages_for
+from pagefit.attention.plan import PAGE_TOKENS, PrefillRoute, Route, Span, pages_for
 
 Gpu = Literal["metal", "cuda"]
 
@@ -19,9 +19,9 @@ _MAX_PARTIALS = 1 << 16
 _MAX_GRID_HEIGHT = 65535
 
 
-def choose_route(query_count: int) -> Route:
+def chunk_route(query_count: int, prefill: PrefillRoute) -> Route:
     """A prompt's short tail takes decode too, so nothing reaches MLX's own two-pass kernel."""
-    return "decode" if query_count <= DECODE_MAX_QUERIES else "composed"
+    return "decode" if query_count <= DECODE_MAX_QUERIES else prefill
 
 
 def split_keys(spans: Sequence[Span], heads: int, kv_heads: int, splits: int | None) -> list[int]:

@@ -14,8 +14,8 @@ from pagefit.attention.batch import Batch
 from pagefit.attention.plan import PAGE_TOKENS, Span, pages_for
 from pagefit.attention.policy import KERNEL_HEAD_DIMS, Gpu
 from pagefit.attention.pool import PagedKV, Slots
+from pagefit.attention.routes import Kernels
 from pagefit.attention.scoring import Scoring
-from pagefit.attention.step import Kernels
 
 log = logging.getLogger(__name__)
 

@@ -1,26 +1,16 @@
 """One step's attention: the object that every layer gets in place of a cache."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
 import mlx.core as mx
 
-from pagefit.attention import composed, decode
+from pagefit.attention import routes
 from pagefit.attention.batch import Batch
 from pagefit.attention.plan import LayerGroup, Route, Span, StepPlan
-from pagefit.attention.policy import Gpu
 from pagefit.attention.pool import PagedKV, Slots
+from pagefit.attention.routes import Kernels
 from pagefit.attention.scoring import Scoring
-
-
-@dataclass(frozen=True)
-class Kernels:
-    """Where each job runs: on that GPU's kernel or, given None, in portable MLX operations."""
-
-    write: Gpu | None = None
-    decode: Gpu | None = None
-    decode_splits: int | None = None
 
 
 class Step:
@@ -56,16 +46,13 @@ class Step:
         for route, batch in batches:
             queries = q if len(batches) == 1 else q[first : first + batch.query_count]
             first += batch.query_count
-            if route == "decode":
-                outputs.append(decode.attend(queries, kv, batch, scoring, self._kernels.decode))
-            else:
-                outputs.append(composed.attend(queries, kv, batch, scoring))
+            outputs.append(routes.attend(route, queries, kv, batch, scoring, self._kernels))
         return mx.concatenate(outputs)
 
     def make_mask(self, *_: object, **__: object) -> None:
         """mlx-lm's models ask their cache for a mask. Our routes work from positions."""
 
 
-def _runs(routes: Sequence[Route], spans: Sequence[Span]) -> list[tuple[Route, list[Span]]]:
-    runs = groupby(zip(routes, spans, strict=True), key=lambda pair: pair[0])
+def _runs(taken: Sequence[Route], spans: Sequence[Span]) -> list[tuple[Route, list[Span]]]:
+    runs = groupby(zip(taken, spans, strict=True), key=lambda pair: pair[0])
     return [(route, [span for _, span in run]) for route, run in runs]

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from pagefit.attention import policy
 from pagefit.attention.plan import StepPlan
 from pagefit.attention.pool import PagedKV
-from pagefit.attention.step import Kernels, Step
+from pagefit.attention.routes import Kernels
+from pagefit.attention.step import Step
 from pagefit.engine.capacity import Capacity
 from pagefit.engine.request import Score
 from pagefit.engine.sampler import sample
@@ -67,9 +67,9 @@ class Runner:
         return self._kernels.write is not None
 
     def forward(self, chunks: list[Chunk], previous: Draw | None) -> Forward:
-        chunks = sorted(chunks, key=lambda chunk: policy.choose_route(chunk.count))
+        chunks = sorted(chunks, key=lambda chunk: chunk.route)
         plan = StepPlan(
-            routes=tuple(policy.choose_route(chunk.count) for chunk in chunks),
+            routes=tuple(chunk.route for chunk in chunks),
             spans=tuple(zip(*(chunk.spans for chunk in chunks), strict=True)),
         )
         geometry = self._model.geometry

@@ -7,14 +7,18 @@ from functools import cached_property
 
 import numpy as np
 
-from pagefit.attention.plan import Indices, Span
+from pagefit.attention.plan import Indices, PrefillRoute, Route, Span
+from pagefit.attention.policy import chunk_route
 from pagefit.engine.pages import PageTable
 from pagefit.engine.request import Event, Finished, Generated, Request, Score
 
 
 class Sequence:
-    def __init__(self, request: Request, max_context: int) -> None:
+    def __init__(
+        self, request: Request, max_context: int, route: PrefillRoute = "composed"
+    ) -> None:
         self.request = request
+        self.route = route
         self.tokens = list(request.prompt)
         self.prompt_tokens = len(self.tokens)
         self.seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
@@ -70,3 +74,7 @@ class Chunk:
     count: int
     draws: bool  # it reaches the last known token, so the step draws the next
     spans: tuple[Span, ...] = field(repr=False)  # by layer group
+
+    @property
+    def route(self) -> Route:
+        return chunk_route(self.count, self.sequence.route)

@@ -22,10 +22,8 @@ class MatVecLinear(nn.Module):
         self._matrix = np.asarray(stock.weight)
 
     def __call__(self, x: mx.array) -> mx.array:
-        if x.size == x.shape[-1]:
-            y = mx.array(np.asarray(x) @ self._matrix.T)
-        else:
-            y = x @ self.weight.T
+        one_row = x.size == x.shape[-1]
+        y = mx.array(np.asarray(x) @ self._matrix.T) if one_row else x @ self.weight.T
         return y if self.bias is None else y + self.bias
 
 

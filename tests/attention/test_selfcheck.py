@@ -3,8 +3,8 @@ import pytest
 
 from pagefit.attention import decode
 from pagefit.attention.merge import Partials, merge
+from pagefit.attention.routes import Kernels
 from pagefit.attention.selfcheck import Heads, choose_kernels
-from pagefit.attention.step import Kernels
 from tests.attention.problem import Problem, dtype_id
 
 SHAPE = Heads(heads=6, kv_heads=2, head_dim=64, dtype=mx.bfloat16)

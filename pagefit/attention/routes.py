@@ -1,0 +1,32 @@
+"""Send a batch of spans down its route."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from pagefit.attention import composed, decode
+from pagefit.attention.batch import Batch
+from pagefit.attention.plan import Route
+from pagefit.attention.policy import Gpu
+from pagefit.attention.pool import PagedKV
+from pagefit.attention.scoring import Scoring
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Where each job runs: on that GPU's kernel or, given None, in portable MLX operations."""
+
+    write: Gpu | None = None
+    decode: Gpu | None = None
+    fused: Gpu | None = None
+    recurrent: Gpu | None = None
+    decode_splits: int | None = None
+
+
+def attend(
+    route: Route, q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, kernels: Kernels
+) -> mx.array:
+    """`[queries, heads, D]` in and out."""
+    if route == "decode":
+        return decode.attend(q, kv, batch, scoring, kernels.decode)
+    return composed.attend(q, kv, batch, scoring)
