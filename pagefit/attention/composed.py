@@ -2,7 +2,9 @@
 
 import mlx.core as mx
 
+from pagefit.attention import tiled
 from pagefit.attention.batch import Batch
+from pagefit.attention.merge import merge
 from pagefit.attention.plan import Span
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.scoring import Scoring
@@ -14,6 +16,9 @@ def attend(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring) -> mx.array
 
 
 def _attend(q: mx.array, kv: PagedKV, span: Span, scoring: Scoring) -> mx.array:
+    if scoring.softcap is not None:  # MLX has no soft cap, so all the keys make one tile
+        whole = tiled.attend_tile(q, kv, span, *scoring.reach(span), scoring, mask=None)
+        return merge(whole, scoring.sinks, q.dtype, gpu=None)
     k, v = kv.gather(span, *scoring.reach(span))
     output = mx.fast.scaled_dot_product_attention(
         q.swapaxes(0, 1)[None],
