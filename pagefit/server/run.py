@@ -77,7 +77,8 @@ class _HttpServer(uvicorn.Server):
             access_log=False,
             server_header=False,
             timeout_keep_alive=_IDLE_CONNECTION_S,
-            timeout_graceful_shutdown=int(GRACE_S + _FAREWELL_S),
+            # A last resort, since uvicorn logs a traceback for each request that it cancels.
+            timeout_graceful_shutdown=int(GRACE_S + 2 * _FAREWELL_S),
         )
         super().__init__(config)
         self._service = service
@@ -108,6 +109,10 @@ class _HttpServer(uvicorn.Server):
         while True:  # again and again, for requests that were still being read
             if clock() - began >= self._grace_s:
                 self._service.abort_all(unavailable("The server is shutting down."))
+            if clock() - began >= self._grace_s + _FAREWELL_S:
+                # These clients have stopped reading or sending, so closing would wait for ever.
+                for connection in list(self.server_state.connections):
+                    connection.transport.abort()
             await asyncio.sleep(0.1)
 
 

@@ -111,6 +111,17 @@ def test_requests_that_outlast_the_grace_get_an_error(tmp_path, pool):
         assert "Traceback" not in server.log
 
 
+def test_a_client_that_has_stalled_is_hung_up_on_without_a_traceback(tmp_path):
+    with ScriptedServer(tmp_path) as server:
+        head = "Content-Length: 100\r\nExpect: 100-continue"
+        with server.ready().send(head) as stalled:
+            assert b"100 Continue" in stalled.recv(1024)
+            server.process.send_signal(signal.SIGTERM)
+            assert server.exit_status() == 0
+            assert stalled.recv(1024) == b""
+        assert "Traceback" not in server.log
+
+
 def test_an_engine_that_cannot_go_on_fails_health_and_the_process(tmp_path):
     with ScriptedServer(tmp_path) as server:
         server.ready().direct(exit_at=1)
