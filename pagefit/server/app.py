@@ -38,8 +38,15 @@ async def _answer_error(request: Request, exception: Exception) -> Response:
             message = f"{route} is not allowed. Use {allowed}."
             error = ApiError(message, None, "method_not_allowed", 405, {"Allow": allowed})
         case HTTPException(status_code=404):
-            message = f"There is no {route}. A client's base URL should end in /v1."
+            message = f"There is no {route}. {_way_to_a_route(request)}"
             error = ApiError(message, None, "unknown_url", 404)
         case _:
             error = ApiError("The server failed. Its log has the cause.", status=500)
     return error_response(error, error_body(error))
+
+
+def _way_to_a_route(request: Request) -> str:
+    if not request.scope["path"].startswith("/v1/"):
+        return "A client's base URL should end in /v1."
+    paths = sorted(route.path for route in request.app.routes if "{" not in route.path)
+    return f"The routes are {', '.join(paths)}."

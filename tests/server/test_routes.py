@@ -39,3 +39,10 @@ def test_health_reports_the_engines_work_while_a_step_runs(server):
         health = server.health()
     assert (health["status"], health["running"], health["waiting"]) == ("ok", 1, 0)
     assert 0 < health["pages_used"] < health["pages_total"]
+
+
+def test_an_api_that_is_not_served_is_not_blamed_on_the_base_url(server):
+    with pytest.raises(openai.NotFoundError) as raised:
+        server.client.responses.create(model=MODEL, input="Hi")
+    assert "base URL" not in raised.value.message
+    assert "/v1/chat/completions, /v1/completions, /v1/models" in raised.value.message
