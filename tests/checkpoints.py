@@ -27,12 +27,38 @@ _EXPERTS = {
     "norm_topk_prob": True,
     "mlp_only_layers": [],
 }
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "head_dim": 32,
+    "partial_rotary_factor": 0.25,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 16,
+    "linear_conv_kernel_dim": 4,
+}
+_HYBRID_EXPERTS = {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 64}
+_QWEN3_5_ROPE = {"rope_parameters": {"rope_theta": 5000.0, "partial_rotary_factor": 0.5}}
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, "tie_word_embeddings": True}
 FAMILIES = {
     "llama": {},
     "qwen2": {},
     "qwen3": {"head_dim": 32},
     "qwen3_moe": {"head_dim": 32, **_EXPERTS},
+    "qwen3_next": _HYBRID_EXPERTS,
+    "qwen3_5": _HYBRID | _QWEN3_5_ROPE,
+    "qwen3_5_moe": _HYBRID_EXPERTS | _QWEN3_5_ROPE,
+    # The caps are low enough to bite. The window is the default, since mlx-lm has none here.
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
+    "gemma3_text": {
+        **_GEMMA,
+        "sliding_window": 50,
+        "sliding_window_pattern": 2,
+        "rope_local_base_freq": 300.0,
+    },
 }
+HYBRIDS = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
 
 
 def write_checkpoint(folder, family="llama", *, stored_as=mx.float32, **overrides):
@@ -41,7 +67,11 @@ def write_checkpoint(folder, family="llama", *, stored_as=mx.float32, **override
     module = importlib.import_module(f"mlx_lm.models.{family}")
     mx.random.seed(1)
     model = module.Model(module.ModelArgs.from_dict(json.loads(json.dumps(config))))
+    if family == "gemma3_text" and config["tie_word_embeddings"]:
+        model.sanitize({})  # it ties its head on finding none among the weights
     model.update(tree_map_with_path(_roughen, model.parameters()))
+    if family.startswith("gemma"):
+        model.update(tree_map_with_path(_centre_gemma_norm, model.parameters()))
     model.set_dtype(stored_as)
     if quantization := config.get("quantization"):
         nn.quantize(model, **quantization)
@@ -51,8 +81,16 @@ def write_checkpoint(folder, family="llama", *, stored_as=mx.float32, **override
     return folder
 
 
+def _centre_gemma_norm(path, weight):
+    """It multiplies by 1 + weight, yet mlx-lm starts the weight at one."""
+    return weight - 1 if "norm" in path else weight
+
+
 def _roughen(path, weight):
-    """Fresh layers have unit norms and almost flat attention, which would hide mistakes."""
+    """Fresh layers have unit norms and almost flat attention, which would hide mistakes.
+    So would their recurrent states, which forget within a token or two."""
+    if path.endswith("A_log"):
+        return mx.linspace(-6, 1, weight.size)
     if "norm" in path:
         return weight + 0.2 * mx.random.normal(weight.shape)
     return weight * 3 if "q_proj" in path or "k_proj" in path else weight

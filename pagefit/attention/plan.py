@@ -1,5 +1,6 @@
 """What attention needs to know about a step, as plain data that is built once for all layers."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -26,6 +27,35 @@ class LayerGroup:
 
     layers: tuple[int, ...]
     window: int | None = None
+    recurrent: bool = False  # its pages are state slots, of which a sequence holds one
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    """The sizes of a gated delta layer."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+
+    @property
+    def channels(self) -> int:
+        """Those of q, k and v together."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def state(self) -> tuple[int, int, int]:
+        return self.value_heads, self.value_dim, self.key_dim
+
+    @property
+    def tail(self) -> tuple[int, int]:
+        return self.taps - 1, self.channels
+
+    def slot_bytes(self, itemsize: int) -> int:
+        """The state is float32 whatever the model's dtype."""
+        return 4 * math.prod(self.state) + itemsize * math.prod(self.tail)
 
 
 @dataclass(frozen=True)
@@ -33,7 +63,7 @@ class Span:
     """One sequence's consecutive queries and the keys on offer to them.
 
     Positions are absolute, so the keys can be any stretch of the sequence. `pages[0]` starts at
-    `key_start`.
+    `key_start`. A recurrent group has no keys, and its `pages` are two state slots.
     """
 
     query_position: int
@@ -41,6 +71,20 @@ class Span:
     key_start: int
     key_end: int
     pages: Indices
+
+    @classmethod
+    def between_slots(cls, position: int, count: int, source: int, destination: int) -> "Span":
+        return cls(position, count, position, position, np.array([source, destination], np.int32))
+
+    @property
+    def source_slot(self) -> int:
+        """Where the state before the first query is. ABSENT stands for zeros."""
+        return int(self.pages[0])
+
+    @property
+    def destination_slot(self) -> int:
+        """Where the state after the last query goes."""
+        return int(self.pages[1])
 
     @property
     def key_count(self) -> int:

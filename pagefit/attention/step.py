@@ -1,16 +1,26 @@
 """One step's attention: the object that every layer gets in place of a cache."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 import mlx.core as mx
 
-from pagefit.attention import routes
+from pagefit.attention import recurrent, routes
 from pagefit.attention.batch import Batch
 from pagefit.attention.plan import LayerGroup, Route, Span, StepPlan
 from pagefit.attention.pool import PagedKV, Slots
+from pagefit.attention.recurrent import Filters, StateBatch, StatePool
 from pagefit.attention.routes import Kernels
 from pagefit.attention.scoring import Scoring
+
+
+@dataclass(frozen=True)
+class Pools:
+    """What outlasts a step, by layer."""
+
+    kv: Mapping[int, PagedKV]
+    states: Mapping[int, StatePool]
 
 
 class Step:
@@ -18,16 +28,20 @@ class Step:
         self,
         plan: StepPlan,
         groups: Sequence[LayerGroup],
-        pool: Mapping[int, PagedKV],
+        pools: Pools,
         heads: int,
         kernels: Kernels,
     ) -> None:
         self.positions = mx.array(plan.positions())
-        self._pool = pool
+        self._pools = pools
         self._kernels = kernels
         self._by_layer: dict[int, tuple[Slots, list[tuple[Route, Batch]]]] = {}
+        self._state_batches: dict[int, StateBatch] = {}
         for index, group in enumerate(groups):
-            kv_heads = pool[group.layers[0]].kv_heads
+            if group.recurrent:
+                self._state_batches |= dict.fromkeys(group.layers, StateBatch(plan.spans[index]))
+                continue
+            kv_heads = pools.kv[group.layers[0]].kv_heads
             batches = [
                 (route, Batch(spans, heads, kv_heads, kernels.decode_splits))
                 for route, spans in _runs(plan.routes, plan.spans[index])
@@ -39,7 +53,7 @@ class Step:
         self, layer: int, q: mx.array, k: mx.array, v: mx.array, scoring: Scoring
     ) -> mx.array:
         """Store the step's keys and values, then attend. All are `[tokens, heads, D]`."""
-        kv = self._pool[layer]
+        kv = self._pools.kv[layer]
         slots, batches = self._by_layer[layer]
         kv.write(k, v, slots, self._kernels.write)
         outputs, first = [], 0
@@ -48,6 +62,19 @@ class Step:
             first += batch.query_count
             outputs.append(routes.attend(route, queries, kv, batch, scoring, self._kernels))
         return mx.concatenate(outputs)
+
+    def recur(
+        self, layer: int, qkv: mx.array, decay: mx.array, beta: mx.array, filters: Filters
+    ) -> mx.array:
+        """Run a gated delta layer from each sequence's state, and store the states it ends in."""
+        return recurrent.mix(
+            (qkv, decay, beta),
+            filters,
+            self._pools.states[layer],
+            self._state_batches[layer],
+            rule_on=self._kernels.recurrent,
+            write_on=self._kernels.write,
+        )
 
     def make_mask(self, *_: object, **__: object) -> None:
         """mlx-lm's models ask their cache for a mask. Our routes work from positions."""

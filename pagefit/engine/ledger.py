@@ -7,6 +7,8 @@ from pagefit.attention.plan import LayerGroup, pages_for
 
 def pages_held(group: LayerGroup, tokens: int, chunk_tokens: int) -> int:
     """The most pages that a sequence holds on its way to `tokens`, `chunk_tokens` at a time."""
+    if group.recurrent:
+        return 1
     if group.window is None:
         return pages_for(tokens)
     # A window that starts inside a page takes one more.

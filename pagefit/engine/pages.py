@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pagefit.attention.plan import PAGE_TOKENS, Span, pages_for
+from pagefit.attention.plan import ABSENT, PAGE_TOKENS, LayerGroup, Span, pages_for
 
 
 class PagePool:
@@ -24,6 +24,9 @@ class PagePool:
 
     def share(self, page: int) -> None:
         self._references[page] += 1
+
+    def is_shared(self, page: int) -> bool:
+        return self._references[page] > 1
 
     def release(self, page: int) -> None:
         if not self._references[page]:
@@ -67,3 +70,22 @@ class PageTable:
                 self._pool.release(page)
             self.pages = self.pages[count:]
             self._dropped += count
+
+
+class StateTable(PageTable):
+    """One sequence's slot in a recurrent group, which is its only page.
+
+    A shared slot is never written, so a snapshot of the state is `pool.share(slot)`.
+    """
+
+    def advance(self, position: int, count: int) -> Span:
+        source = int(self.pages[0]) if len(self.pages) else ABSENT
+        if source == ABSENT or self._pool.is_shared(source):
+            destination = self._pool.take()
+            self.clear()
+            self.pages = np.array([destination], np.int32)
+        return Span.between_slots(position, count, source, int(self.pages[0]))
+
+
+def new_table(pool: PagePool, group: LayerGroup) -> PageTable:
+    return (StateTable if group.recurrent else PageTable)(pool, group.window)

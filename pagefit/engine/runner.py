@@ -7,8 +7,9 @@ import numpy as np
 
 from pagefit.attention.plan import StepPlan
 from pagefit.attention.pool import PagedKV
+from pagefit.attention.recurrent import StatePool
 from pagefit.attention.routes import Kernels
-from pagefit.attention.step import Step
+from pagefit.attention.step import Pools, Step
 from pagefit.engine.capacity import Capacity
 from pagefit.engine.request import Score
 from pagefit.engine.sampler import sample
@@ -54,12 +55,7 @@ class Runner:
     def __init__(self, model: PagedModel, capacity: Capacity, kernels: Kernels) -> None:
         self._model = model
         self._kernels = kernels
-        geometry = model.geometry
-        self._pool = {
-            layer: PagedKV.allocate(pages, geometry.kv_heads, geometry.head_dim, model.dtype)
-            for group, pages in zip(geometry.groups, capacity.pages, strict=True)
-            for layer in group.layers
-        }
+        self._pools = _allocate(model, capacity)
 
     @property
     def overlaps(self) -> bool:
@@ -67,13 +63,14 @@ class Runner:
         return self._kernels.write is not None
 
     def forward(self, chunks: list[Chunk], previous: Draw | None) -> Forward:
-        chunks = sorted(chunks, key=lambda chunk: chunk.route)
+        # Neighbours share a call: of attention on one route, of the delta rule at one length.
+        chunks = sorted(chunks, key=lambda chunk: (chunk.route, chunk.count))
         plan = StepPlan(
             routes=tuple(chunk.route for chunk in chunks),
             spans=tuple(zip(*(chunk.spans for chunk in chunks), strict=True)),
         )
         geometry = self._model.geometry
-        step = Step(plan, geometry.groups, self._pool, geometry.heads, self._kernels)
+        step = Step(plan, geometry.groups, self._pools, geometry.heads, self._kernels)
         hidden = self._model.hidden(_input_tokens(chunks, previous), step)
 
         ends = np.cumsum([chunk.count for chunk in chunks]).tolist()
@@ -103,7 +100,8 @@ class Runner:
 
     def settle(self) -> None:
         """Finish the writes of a step that broke off. Raises if the pool is beyond use."""
-        mx.eval([(kv.keys, kv.values) for kv in self._pool.values()])
+        mx.eval([(kv.keys, kv.values) for kv in self._pools.kv.values()])
+        mx.eval([(pool.states, pool.tails, pool.receipt) for pool in self._pools.states.values()])
         mx.synchronize()
 
     def _score_prompt(self, chunk: Chunk, hidden: mx.array) -> None:
@@ -116,6 +114,18 @@ class Runner:
             following = mx.array(sequence.tokens[start + 1 : stop + 1])
             scores = Scores(logits.astype(mx.float32), following, top)
             sequence.prompt_scores += scores.read([top] * (stop - start))
+
+
+def _allocate(model: PagedModel, capacity: Capacity) -> Pools:
+    geometry, dtype = model.geometry, model.dtype
+    kv, states = {}, {}
+    for group, pages in zip(geometry.groups, capacity.pages, strict=True):
+        for layer in group.layers:
+            if geometry.delta and group.recurrent:
+                states[layer] = StatePool.allocate(pages, geometry.delta, dtype)
+            else:
+                kv[layer] = PagedKV.allocate(pages, geometry.kv_heads, geometry.head_dim, dtype)
+    return Pools(kv, states)
 
 
 def _input_tokens(chunks: list[Chunk], previous: Draw | None) -> mx.array:

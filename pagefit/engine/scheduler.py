@@ -5,7 +5,7 @@ from collections import deque
 from pagefit.attention.plan import PAGE_TOKENS, LayerGroup
 from pagefit.engine.capacity import Capacity
 from pagefit.engine.ledger import Ledger
-from pagefit.engine.pages import PagePool, PageTable
+from pagefit.engine.pages import PagePool, new_table
 from pagefit.engine.sequence import Chunk, Sequence
 
 # Clients often ask for the whole window, so admission reserves only this much of max_tokens.
@@ -25,7 +25,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         groups = zip(self.pools, self._groups, strict=True)
-        sequence.tables = [PageTable(pool, group.window) for pool, group in groups]
+        sequence.tables = [new_table(pool, group) for pool, group in groups]
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:

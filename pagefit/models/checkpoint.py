@@ -9,6 +9,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from pagefit.errors import StartupError
+from pagefit.models.config import text_config
 from pagefit.models.geometry import Geometry
 
 _TEXT_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt"]
@@ -19,15 +20,19 @@ _WEIGHT_FILES = ["model*.safetensors"]
 class Checkpoint:
     name: str  # as the user gave it
     folder: Path
-    config: dict[str, Any]
+    config: dict[str, Any]  # as published
     generation_config: dict[str, Any]
     geometry: Geometry
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        return text_config(self.config)
 
     @property
     def stop_tokens(self) -> frozenset[int]:
         """The end-of-sequence tokens that either configuration file names."""
         tokens: set[int] = set()
-        for config in (self.config, self.generation_config):
+        for config in (self.config, self.text_config, self.generation_config):
             named = config.get("eos_token_id")
             tokens.update(
                 t for t in (named if isinstance(named, list) else [named]) if t is not None

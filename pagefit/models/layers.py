@@ -1,4 +1,6 @@
-"""The attention layer that takes the place of mlx-lm's in a loaded model."""
+"""The attention layers that take the place of mlx-lm's in a loaded model."""
+
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -23,12 +25,32 @@ class PagedAttention(nn.Module):
 
     def __call__(self, x: mx.array, mask: None, cache: Step) -> mx.array:
         """`[1, tokens, hidden]` in and out."""
-        stock, tokens = self.stock, x.shape[1]
-        projections = stock.q_proj, stock.k_proj, stock.v_proj
-        q, k, v = (project(x).reshape(tokens, -1, self.head_dim) for project in projections)
+        q = self.stock.q_proj(x).reshape(x.shape[1], -1, self.head_dim)
+        return self._project_out(self._attend(q, x, cache))
+
+    def _attend(self, q: mx.array, x: mx.array, step: Step) -> mx.array:
+        """`q` and the result are `[tokens, heads, D]`."""
+        stock, by_head = self.stock, (x.shape[1], -1, self.head_dim)
+        k, v = stock.k_proj(x).reshape(by_head), stock.v_proj(x).reshape(by_head)
         if "q_norm" in stock:
             q, k = stock.q_norm(q), stock.k_norm(k)
-        q, k = self.rope(q, cache.positions), self.rope(k, cache.positions)
-        attended = cache.attend(self.layer, q, k, v, self.scoring)
-        output: mx.array = stock.o_proj(attended.reshape(1, tokens, -1))
+        q, k = self.rope(q, step.positions), self.rope(k, step.positions)
+        return step.attend(self.layer, q, k, v, self.scoring)
+
+    def _project_out(self, attended: mx.array) -> mx.array:
+        output: mx.array = self.stock.o_proj(attended.reshape(1, attended.shape[0], -1))
         return output
+
+
+class GatedAttention(PagedAttention):
+    """Each head's query is projected together with a gate for its output."""
+
+    def __call__(self, x: mx.array, mask: None, cache: Step) -> mx.array:
+        both = self.stock.q_proj(x).reshape(x.shape[1], -1, 2 * self.head_dim)
+        q, gate = mx.split(both, 2, axis=-1)
+        return self._project_out(_gate(self._attend(q, x, cache), gate))
+
+
+@partial(mx.compile, shapeless=True)
+def _gate(attended: mx.array, gate: mx.array) -> mx.array:
+    return attended * mx.sigmoid(gate)

@@ -1,5 +1,6 @@
 """Load a checkpoint's weights with mlx-lm. Call this on the thread that will run the model."""
 
+import importlib
 import json
 import tempfile
 from pathlib import Path
@@ -9,15 +10,24 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm.utils
 import safetensors
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map_with_path
 
 from pagefit.attention import device
 from pagefit.errors import StartupError
 from pagefit.models.checkpoint import Checkpoint
-from pagefit.models.geometry import rope_settings
+from pagefit.models.families import FULL
 from pagefit.models.paged import PagedModel
+from pagefit.models.weights import Weights, stack_experts, text_weights
 
 _DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
+# These set how fast a recurrent state decays, so their rounding compounds with every token.
+_ALWAYS_FLOAT32 = (".A_log", ".dt_bias")
+_UNUSED_SETTINGS = {
+    "rope_theta": 10_000.0,
+    "rope_scaling": None,
+    "rope_parameters": None,
+    "sliding_window_pattern": 1,
+}
 _MESSAGE_CHARACTERS = 300
 
 
@@ -25,7 +35,7 @@ def load_model(
     checkpoint: Checkpoint, *, dtype: str | None = None, random_weights: bool = False
 ) -> PagedModel:
     stock = load_stock(checkpoint, dtype=dtype, random_weights=random_weights)
-    return PagedModel(stock, checkpoint.geometry)
+    return PagedModel(stock, checkpoint.geometry, checkpoint.text_config)
 
 
 def load_stock(
@@ -33,7 +43,7 @@ def load_stock(
 ) -> nn.Module:
     """mlx-lm's model, unchanged. Random weights are the same on every call."""
     files = [] if random_weights else _weight_files(checkpoint)
-    config = checkpoint.config
+    config = checkpoint.text_config
     try:
         mx.random.seed(0)
         model = _build(_config_for_mlx_lm(checkpoint), files)
@@ -41,7 +51,7 @@ def load_stock(
             dtype = "float32"  # MLX has no fast 16-bit matmul on the CPU
         elif dtype is None and random_weights:
             dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
-        model.set_dtype(_DTYPES[dtype] if dtype else _main_dtype(model))
+        _cast(model, _DTYPES[dtype] if dtype else _main_dtype(model))
         if random_weights and (quantization := config.get("quantization")):
             nn.quantize(model, quantization["group_size"], quantization["bits"])
         # One at a time, so that only one weight ever exists in two dtypes.
@@ -73,15 +83,15 @@ def _weight_files(checkpoint: Checkpoint) -> list[Path]:
 
 
 def _config_for_mlx_lm(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Most of mlx-lm's families miss `rope_parameters`, and would run with the wrong base."""
-    rope = rope_settings(checkpoint.config)
-    theta = {"rope_theta": rope.pop("rope_theta")} if "rope_theta" in rope else {}
-    geometry = checkpoint.geometry
-    if rope["rope_type"] == "yarn":
-        trained = checkpoint.config.get("max_position_embeddings", geometry.max_context)
-        rope.setdefault("original_max_position_embeddings", trained)
-    sizes = {"num_key_value_heads": geometry.kv_heads, "head_dim": geometry.head_dim}
-    return checkpoint.config | theta | sizes | {"rope_scaling": rope}
+    """mlx-lm builds layers of the right sizes from this. Its windows and rotations go unused."""
+    config, geometry = checkpoint.text_config, checkpoint.geometry
+    kinds = config["layer_types"]
+    return config | {
+        "num_key_value_heads": geometry.kv_heads,
+        "head_dim": geometry.head_dim,
+        "full_attention_interval": kinds.index(FULL) + 1 if FULL in kinds else None,
+        **_UNUSED_SETTINGS,
+    }
 
 
 def _build(config: dict[str, Any], files: list[Path]) -> nn.Module:
@@ -91,8 +101,34 @@ def _build(config: dict[str, Any], files: list[Path]) -> nn.Module:
         (folder / "config.json").write_text(json.dumps(config))
         for file in files:
             (folder / file.name).symlink_to(file.resolve())
-        model: nn.Module = mlx_lm.utils.load_model(folder, lazy=True, strict=bool(files))[0]
+        model: nn.Module = mlx_lm.utils.load_model(
+            folder, lazy=True, strict=bool(files), get_model_classes=_classes
+        )[0]
     return model
+
+
+def _classes(config: dict[str, Any]) -> tuple[type, type]:
+    module = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
+    stock: Any = module.Model
+
+    class TextModel(stock):
+        def sanitize(self, weights: Weights) -> Weights:
+            with_head = "lm_head" in self.get("language_model", self)
+            weights = text_weights(weights, with_head=with_head)
+            if hasattr(stock, "sanitize"):
+                weights = super().sanitize(weights)
+            return stack_experts(weights)
+
+    return TextModel, module.ModelArgs
+
+
+def _cast(model: nn.Module, dtype: mx.Dtype) -> None:
+    def cast(path: str, weight: mx.array) -> mx.array:
+        if not mx.issubdtype(weight.dtype, mx.floating):
+            return weight
+        return weight.astype(mx.float32 if path.endswith(_ALWAYS_FLOAT32) else dtype)
+
+    model.update(tree_map_with_path(cast, model.parameters()))
 
 
 def _main_dtype(model: nn.Module) -> mx.Dtype:

@@ -1,6 +1,6 @@
 """A loaded mlx-lm model, adapted to run packed steps over paged keys and values."""
 
-from typing import Any
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,27 +10,31 @@ from mlx_lm.models.rope_utils import initialize_rope
 from pagefit.attention.scoring import Scoring
 from pagefit.attention.step import Step
 from pagefit.models import matvec
+from pagefit.models.config import Config, number
+from pagefit.models.delta import PagedDelta
+from pagefit.models.families import LINEAR
 from pagefit.models.geometry import Geometry
-from pagefit.models.layers import PagedAttention
+from pagefit.models.layers import GatedAttention, PagedAttention
 from pagefit.models.rope import PackedRope
 
 
 class PagedModel:
-    """Takes `stock` over: its attention layers are replaced in this instance alone."""
+    """Takes `stock` over: its attention layers are replaced in this instance alone.
 
-    def __init__(self, stock: nn.Module, geometry: Geometry) -> None:
+    Scales, caps, windows and rotations come from `config`, of which mlx-lm ignores some.
+    """
+
+    def __init__(self, stock: nn.Module, geometry: Geometry, config: Config) -> None:
+        stock = stock.get("language_model", stock)
         self.geometry = geometry
         self.dtype: mx.Dtype = stock.model.norm.weight.dtype
         self.weights_bytes: int = tree_reduce(lambda n, w: n + w.nbytes, stock.parameters(), 0)
+        self.scorings: dict[int, Scoring] = {}  # by attention layer
         matvec.replace_linears(stock)
         self._body = stock.model
         self._head = _head(stock)
-        rope = PackedRope(_rope(stock.args, geometry))
-        for index, layer in enumerate(stock.layers):
-            scoring = Scoring(layer.self_attn.scale, window=geometry.window(index))
-            layer.self_attn = PagedAttention(
-                layer.self_attn, index, geometry.head_dim, rope, scoring
-            )
+        self._logit_cap = number(config, "final_logit_softcapping")
+        self._replace_layers(stock.layers, config)
 
     def hidden(self, tokens: mx.array, step: Step) -> mx.array:
         """`[tokens]` to the final `[tokens, hidden]`."""
@@ -40,7 +44,22 @@ class PagedModel:
     def logits(self, hidden: mx.array) -> mx.array:
         """`[rows, hidden]` to `[rows, vocabulary]`."""
         logits: mx.array = self._head(hidden)
-        return logits
+        return logits if self._logit_cap is None else _cap(logits, self._logit_cap)
+
+    def _replace_layers(self, layers: list[nn.Module], config: Config) -> None:
+        geometry = self.geometry
+        attention = GatedAttention if config.get("attn_output_gate") else PagedAttention
+        scale = (number(config, "query_pre_attn_scalar") or geometry.head_dim) ** -0.5
+        ropes = {kind: _rope(config, kind, geometry) for kind in config["rope_parameters"]}
+        for index, (layer, kind) in enumerate(zip(layers, config["layer_types"], strict=True)):
+            if geometry.delta and kind == LINEAR:
+                layer.linear_attn = PagedDelta(layer.linear_attn, index, geometry.delta)
+                continue
+            scoring = Scoring(scale, window=geometry.window(index), softcap=geometry.softcap)
+            self.scorings[index] = scoring
+            layer.self_attn = attention(
+                layer.self_attn, index, geometry.head_dim, ropes[kind], scoring
+            )
 
 
 def _head(stock: nn.Module) -> nn.Module:
@@ -50,10 +69,15 @@ def _head(stock: nn.Module) -> nn.Module:
     return matvec.MatVecLinear(tied) if matvec.speeds_up(tied) else tied.as_linear
 
 
-def _rope(args: Any, geometry: Geometry) -> nn.Module:
-    """Built here, because mlx-lm's qwen3_moe ignores the scaling in its config."""
-    traditional = getattr(args, "rope_traditional", False)
-    rope: nn.Module = initialize_rope(
-        geometry.head_dim, args.rope_theta, traditional, args.rope_scaling, geometry.max_context
+@partial(mx.compile, shapeless=True)
+def _cap(logits: mx.array, cap: float) -> mx.array:
+    return mx.tanh(logits.astype(mx.float32) / cap) * cap
+
+
+def _rope(config: Config, kind: str, geometry: Geometry) -> PackedRope:
+    rope = config["rope_parameters"][kind]
+    dims = int(geometry.head_dim * rope["partial_rotary_factor"])
+    traditional = config.get("rope_traditional", False)
+    return PackedRope(
+        initialize_rope(dims, rope["rope_theta"], traditional, rope, geometry.max_context)
     )
-    return rope

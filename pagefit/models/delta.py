@@ -1,0 +1,52 @@
+"""The gated delta layer that takes the place of mlx-lm's in a loaded hybrid."""
+
+from functools import partial
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from pagefit.attention.plan import DeltaShape
+from pagefit.attention.recurrent import Filters
+from pagefit.attention.step import Step
+
+
+class PagedDelta(nn.Module):
+    """Keeps the stock layer's weights, and carries each sequence's state in the step's slots."""
+
+    def __init__(self, stock: nn.Module, layer: int, shape: DeltaShape) -> None:
+        super().__init__()
+        self.stock = stock
+        self.layer = layer
+        self.shape = shape
+        self.filters = Filters(stock.conv1d.weight.squeeze(-1), shape)
+
+    def __call__(self, x: mx.array, mask: None, cache: Step) -> mx.array:
+        """`[1, tokens, hidden]` in and out."""
+        stock, x = self.stock, x.squeeze(0)
+        qkv, z, b, a = self._project_together(x) if "in_proj_qkvz" in stock else self._project(x)
+        decay, beta = _gates(a, b, stock.A_log, stock.dt_bias)
+        mixed = cache.recur(self.layer, qkv, decay, beta, self.filters)
+        gated = stock.norm(mixed, z.reshape(mixed.shape))
+        output: mx.array = stock.out_proj(gated.reshape(1, x.shape[0], -1))
+        return output
+
+    def _project(self, x: mx.array) -> list[mx.array]:
+        stock = self.stock
+        return [stock.in_proj_qkv(x), stock.in_proj_z(x), stock.in_proj_b(x), stock.in_proj_a(x)]
+
+    def _project_together(self, x: mx.array) -> list[mx.array]:
+        """Qwen3-Next has two projections for the four, with their outputs grouped by key head."""
+        shape, by_head = self.shape, (x.shape[0], self.shape.key_heads, -1)
+        v_end = shape.channels // shape.key_heads
+        qkvz = self.stock.in_proj_qkvz(x).reshape(by_head)
+        *qkv, z = mx.split(qkvz, [shape.key_dim, 2 * shape.key_dim, v_end], axis=-1)
+        b, a = mx.split(self.stock.in_proj_ba(x).reshape(by_head), 2, axis=-1)
+        joined = mx.concatenate([part.flatten(1) for part in qkv], axis=-1)
+        return [joined, z, b.flatten(1), a.flatten(1)]
+
+
+@partial(mx.compile, shapeless=True)
+def _gates(a: mx.array, b: mx.array, a_log: mx.array, dt_bias: mx.array) -> list[mx.array]:
+    """Decay and beta, in float32: in 16 bits a slow decay rounds to none at all."""
+    interval = mx.logaddexp(a.astype(mx.float32) + dt_bias, 0)
+    return [mx.exp(-mx.exp(a_log) * interval), mx.sigmoid(b.astype(mx.float32))]
