@@ -42,6 +42,18 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _add_settings(serve)
     serve.set_defaults(run=_serve)
+
+    doctor = commands.add_parser("doctor", help="check the kernels on this machine")
+    doctor.set_defaults(run=_doctor)
+
+    bench = commands.add_parser("bench", help="time each attention route on this machine")
+    bench.add_argument("--queries", type=_count, help="By default 2048, or 256 on CPU.")
+    bench.add_argument(
+        "--keys", type=_count, nargs="+", help="By default 8k, 32k and 128k on a GPU."
+    )
+    for flag, default in (("--heads", 16), ("--kv-heads", 4), ("--head-dim", 256)):
+        bench.add_argument(flag, type=_count, default=default, help=f"By default {default}.")
+    bench.set_defaults(run=_bench)
     return parser
 
 
@@ -52,6 +64,26 @@ def _serve(parsed: argparse.Namespace) -> int:
     from pagefit.server.run import serve
 
     return serve(settings)
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    prepare()
+    from pagefit.commands import doctor
+
+    return doctor.run()
+
+
+def _bench(parsed: argparse.Namespace) -> int:
+    prepare()
+    from pagefit.commands import bench
+
+    return bench.run(parsed.queries, parsed.keys, parsed.heads, parsed.kv_heads, parsed.head_dim)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -25,7 +25,7 @@ from pydantic_settings import (
     SettingsConfigDict,
 )
 
-from pagefit.engine.options import EngineOptions
+from pagefit.engine.options import EngineOptions, RouteChoice
 from pagefit.errors import StartupError
 
 VARIABLE_PREFIX = "PAGEFIT_"
@@ -89,6 +89,8 @@ class Settings(BaseSettings):
     capped by the device's memory."""
     prefill_step_size: Count | None = EngineOptions.prefill_step_size
     """The most tokens in one step. By default chosen for the device."""
+    prefill_route: RouteChoice = EngineOptions.prefill_route
+    """How attention over a prompt is computed. `auto` chooses for each request."""
     decode_concurrency: Count = EngineOptions.decode_concurrency
     """The most sequences running at once."""
     max_queue: CountOrZero = EngineOptions.max_queue

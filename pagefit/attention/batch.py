@@ -1,6 +1,7 @@
 """Spans that take one route together, and the table in which kernels read them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import mlx.core as mx
@@ -8,6 +9,7 @@ import numpy as np
 
 from pagefit.attention import policy
 from pagefit.attention.plan import Span
+from pagefit.attention.scoring import Scoring
 
 _RECORD_INTS = 8
 
@@ -18,15 +20,16 @@ class Batch:
     def __init__(
         self, spans: Sequence[Span], heads: int, kv_heads: int, splits: int | None = None
     ) -> None:
+        """`splits` is for decode. Left out, it is chosen."""
         if splits is not None and (type(splits) is not int or splits < 1):
             raise ValueError(f"splits must be a positive whole number, not {splits!r}.")
         self.spans = spans
-        self.forced = splits is not None
+        self.heads = heads
+        self.kv_heads = kv_heads
+        self.splits = splits
         self.query_count = sum(span.query_count for span in spans)
-        self.most_queries = max(span.query_count for span in spans)
-        self.split_keys = policy.split_keys(spans, heads, kv_heads, splits)
-        sizes = zip(spans, self.split_keys, strict=True)
-        self.splits = max(1, *(-(-span.key_count // size) for span, size in sizes))
+        self._grids: dict[tuple[int, int | None], Grid] = {}
+        self._blocks: dict[int, list[Block]] = {}
 
     def rows(self) -> Iterator[tuple[Span, slice]]:
         first = 0
@@ -34,14 +37,64 @@ class Batch:
             yield span, slice(first, first + span.query_count)
             first += span.query_count
 
+    def blocks(self, most_queries: int) -> list["Block"]:
+        """Each span's queries, `most_queries` at a time."""
+        if most_queries not in self._blocks:
+            self._blocks[most_queries] = [
+                self._block(index, span, rows.start, first, most_queries)
+                for index, (span, rows) in enumerate(self.rows())
+                for first in range(0, span.query_count, most_queries)
+            ]
+        return self._blocks[most_queries]
+
+    def _block(self, index: int, span: Span, row: int, first: int, most: int) -> "Block":
+        count = min(most, span.query_count - first)
+        part = replace(span, query_position=span.query_position + first, query_count=count)
+        rows = slice(row + first, row + first + count)
+        return Block(Batch([part], self.heads, self.kv_heads), index, rows, first)
+
+    def grid(self, tile_rows: int, splits: int | None) -> "Grid":
+        """Made by the first layer that asks, and shared by the rest."""
+        if (tile_rows, splits) not in self._grids:
+            self._grids[tile_rows, splits] = Grid(self, tile_rows, splits)
+        return self._grids[tile_rows, splits]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some of one span's queries, as a batch of their own."""
+
+    batch: Batch
+    span_index: int
+    rows: slice  # in the packed queries
+    first_query: int  # in the span
+
+    def scoring(self, whole: Scoring) -> Scoring:
+        if whole.mask is None:
+            return whole
+        queries = slice(self.first_query, self.first_query + self.batch.query_count)
+        return replace(whole, mask=whole.mask[self.span_index, :, queries][None])
+
+
+class Grid:
+    """A batch as a kernel divides it: `tile_rows` rows and one split of keys to a threadgroup."""
+
+    def __init__(self, batch: Batch, tile_rows: int, splits: int | None) -> None:
+        self._batch = batch
+        lengths = [(span.query_count, span.key_count) for span in batch.spans]
+        self.split_keys = policy.split_keys(lengths, batch.heads, batch.kv_heads, tile_rows, splits)
+        self.splits = policy.split_count(lengths, self.split_keys)
+        most_rows = max(queries for queries, _ in lengths) * batch.heads // batch.kv_heads
+        self.threadgroups = batch.kv_heads * -(-most_rows // tile_rows), self.splits, len(lengths)
+
     @cached_property
     def table(self) -> mx.array:
         """One `Span` record of the kernels per span, followed by every span's pages."""
-        records = []
-        pages_at = _RECORD_INTS * len(self.spans)
-        for (span, rows), split_keys in zip(self.rows(), self.split_keys, strict=True):
+        spans, records = self._batch.spans, []
+        pages_at = _RECORD_INTS * len(spans)
+        for (span, rows), split_keys in zip(self._batch.rows(), self.split_keys, strict=True):
             records += [rows.start, span.query_count, span.query_position]
             records += [span.key_start, span.key_end, pages_at, split_keys, 0]
             pages_at += len(span.pages)
-        parts = [np.array(records, np.int32), *(span.pages for span in self.spans)]
+        parts = [np.array(records, np.int32), *(span.pages for span in spans)]
         return mx.array(np.concatenate(parts))

@@ -17,7 +17,7 @@ def attend(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring) -> mx.array
 
 def _attend(q: mx.array, kv: PagedKV, span: Span, scoring: Scoring) -> mx.array:
     if scoring.softcap is not None:  # MLX has no soft cap, so all the keys make one tile
-        whole = tiled.attend_tile(q, kv, span, *scoring.reach(span), scoring, mask=None)
+        whole = tiled.attend_tile(q, kv, span, *scoring.reach(span), scoring)
         return merge(whole, scoring.sinks, q.dtype, gpu=None)
     k, v = kv.gather(span, *scoring.reach(span))
     output = mx.fast.scaled_dot_product_attention(

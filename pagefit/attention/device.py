@@ -1,6 +1,8 @@
 """What MLX is running on."""
 
 import os
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import mlx.core as mx
@@ -15,6 +17,30 @@ def current_gpu() -> Gpu | None:
     if mx.default_device().type != mx.gpu:
         return None
     return "metal" if mx.metal.is_available() else "cuda"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one threadgroup may have."""
+
+    threads: int
+    threadgroup_bytes: int
+    has_matrices: bool = True
+
+
+@cache
+def limits(gpu: Gpu) -> Limits:
+    """MLX reports none of this, so it comes from the vendors' tables."""
+    if gpu == "metal":  # under register pressure M1 and M2 allow far fewer than 1,024 threads
+        return Limits(threads=256, threadgroup_bytes=32 << 10)
+    info = mx.device_info()
+    major, minor = (int(info[f"compute_capability_{part}"]) for part in ("major", "minor"))
+    kib = 48 if major < 8 else 163 if (major, minor) == (8, 0) else 227 if major in (9, 10) else 99
+    return Limits(threads=1024, threadgroup_bytes=kib << 10, has_matrices=major >= 8)
+
+
+def dtype_name(dtype: mx.Dtype) -> str:
+    return str(dtype).rpartition(".")[2]
 
 
 def usable_bytes() -> int:

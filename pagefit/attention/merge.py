@@ -47,10 +47,10 @@ def merge(partials: Partials, sinks: mx.array | None, dtype: mx.Dtype, gpu: Gpu 
     """Finish attention: `[queries, heads, D]`, cast once. A row with no visible key is zero."""
     queries, heads, _, head_dim = partials.outputs.shape
     if gpu is not None:
-        sinks = _no_sinks(heads) if sinks is None else sinks.astype(mx.float32)
+        inputs = {name: mx.contiguous(array) for name, array in partials._asdict().items()}
         (merged,) = _MERGE(
             gpu,
-            inputs={**{n: mx.contiguous(a) for n, a in partials._asdict().items()}, "sinks": sinks},
+            inputs={**inputs, "sinks": kernel_sinks(sinks, heads)},
             outputs={"merged": ((queries, heads, head_dim), dtype)},
             template={"T": dtype, "D": head_dim},
             threadgroups=(queries, heads, 1),
@@ -62,6 +62,10 @@ def merge(partials: Partials, sinks: mx.array | None, dtype: mx.Dtype, gpu: Gpu 
     if sinks is not None:
         total = total + mx.exp(sinks.astype(mx.float32)[:, None] - maximum)
     return mx.where(empty, 0.0, output.squeeze(2) / total).astype(dtype)
+
+
+def kernel_sinks(sinks: mx.array | None, heads: int) -> mx.array:
+    return _no_sinks(heads) if sinks is None else sinks.astype(mx.float32)
 
 
 @cache

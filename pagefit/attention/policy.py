@@ -1,22 +1,27 @@
-"""Pure decisions: which route a chunk takes, and how decode divides its keys."""
+"""Pure decisions: which route a chunk takes, and how a kernel's work is divided."""
 
 from collections.abc import Sequence
 from typing import Literal
 
-from pagefit.attention.plan import PAGE_TOKENS, PrefillRoute, Route, Span, pages_for
+from pagefit.attention.plan import PAGE_TOKENS, PrefillRoute, Route, pages_for
 
 Gpu = Literal["metal", "cuda"]
+Lengths = Sequence[tuple[int, int]]  # queries and keys, for each sequence
 
 KERNEL_HEAD_DIMS = (64, 128, 256)
 DECODE_MAX_QUERIES = 8
+DECODE_TILE_ROWS = 8
+TILE_QUERIES, TILE_KEYS = 256, 1024  # of the portable routes
 
 # Two for each of a Hopper card's cores, which is what they hold at once. More measured slower.
 _TARGET_THREADGROUPS = 256
 # Below this a threadgroup spends longer on its partial than on its keys.
 _MIN_SPLIT_KEYS = 256
 # Rows times splits. One long sequence in a crowd would otherwise set the size for everyone.
-_MAX_PARTIALS = 1 << 16
+MAX_PARTIALS = 1 << 15
 _MAX_GRID_HEIGHT = 65535
+# macOS ends a command buffer after about five seconds. By its rating, an M1 needs under one.
+MAX_LAUNCH_FLOPS = {"metal": 1 << 39, "cuda": 1 << 43}
 
 
 def chunk_route(query_count: int, prefill: PrefillRoute) -> Route:
@@ -24,19 +29,32 @@ def chunk_route(query_count: int, prefill: PrefillRoute) -> Route:
     return "decode" if query_count <= DECODE_MAX_QUERIES else prefill
 
 
-def split_keys(spans: Sequence[Span], heads: int, kv_heads: int, splits: int | None) -> list[int]:
-    """For each span, the keys in one decode split: whole pages, and at most `splits` splits."""
-    counts = [max(span.key_count, 1) for span in spans]
+def fused_tile_rows(gpu: Gpu, head_dim: int) -> int:
+    """The rows of one threadgroup of the fused kernel. A row is one query of one head."""
+    return 32 if gpu == "metal" else 64 if head_dim == 256 else 128
+
+
+def launch_queries(gpu: Gpu, keys: int, heads: int, head_dim: int) -> int:
+    """The most queries that one launch may take over this many keys."""
+    return max(MAX_LAUNCH_FLOPS[gpu] // (4 * max(keys, 1) * heads * head_dim), 1)
+
+
+def split_keys(
+    lengths: Lengths, heads: int, kv_heads: int, tile_rows: int, splits: int | None
+) -> list[int]:
+    """For each sequence, the keys in one split: whole pages, and at most `splits` splits."""
+    counts = [max(keys, 1) for _, keys in lengths]
     if splits is not None:
         return [_share(count, min(splits, _MAX_GRID_HEIGHT)) for count in counts]
-    rows = heads * sum(span.query_count for span in spans)
-    most_splits = max(_MAX_PARTIALS // rows, 1)
-    size = max(
-        _MIN_SPLIT_KEYS,
-        sum(counts) * kv_heads // _TARGET_THREADGROUPS,
-        -(-max(counts) // most_splits),
-    )
+    group = heads // kv_heads
+    reads = sum(kv_heads * -(-queries * group // tile_rows) * keys for queries, keys in lengths)
+    most_splits = max(MAX_PARTIALS // (heads * sum(queries for queries, _ in lengths)), 1)
+    size = max(_MIN_SPLIT_KEYS, -(-reads // _TARGET_THREADGROUPS), -(-max(counts) // most_splits))
     return [_share(count, -(-count // size)) for count in counts]
+
+
+def split_count(lengths: Lengths, sizes: Sequence[int]) -> int:
+    return max(1, *(-(-keys // size) for (_, keys), size in zip(lengths, sizes, strict=True)))
 
 
 def _share(keys: int, splits: int) -> int:

@@ -1,10 +1,10 @@
 """Send a batch of spans down its route."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from pagefit.attention import composed, decode
+from pagefit.attention import composed, decode, fused, tiled
 from pagefit.attention.batch import Batch
 from pagefit.attention.plan import Route
 from pagefit.attention.policy import Gpu
@@ -21,12 +21,20 @@ class Kernels:
     fused: Gpu | None = None
     recurrent: Gpu | None = None
     decode_splits: int | None = None
+    why_not_fused: str = field(default="", compare=False)
 
 
 def attend(
     route: Route, q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, kernels: Kernels
 ) -> mx.array:
     """`[queries, heads, D]` in and out."""
-    if route == "decode":
-        return decode.attend(q, kv, batch, scoring, kernels.decode)
-    return composed.attend(q, kv, batch, scoring)
+    match route:
+        case "decode":
+            return decode.attend(q, kv, batch, scoring, kernels.decode)
+        case "fused":
+            assert kernels.fused, "admission lets no request take a route that cannot run"
+            return fused.attend(q, kv, batch, scoring, kernels.fused)
+        case "tiled":
+            return tiled.attend(q, kv, batch, scoring)
+        case "composed":
+            return composed.attend(q, kv, batch, scoring)

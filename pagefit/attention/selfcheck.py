@@ -4,12 +4,14 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from pagefit.attention import decode
+from pagefit.attention import decode, fused, tiled
 from pagefit.attention.batch import Batch
 from pagefit.attention.plan import PAGE_TOKENS, Span, pages_for
 from pagefit.attention.policy import KERNEL_HEAD_DIMS, Gpu
@@ -19,7 +21,7 @@ from pagefit.attention.scoring import Scoring
 
 log = logging.getLogger(__name__)
 
-_KEY_COUNTS = (203, 37)  # neither ends with a page or a tile
+_KEY_COUNTS = (403, 37)  # enough to be split, and too few; both end inside a tile
 _TOLERANCES = {mx.float32: 1e-5, mx.float16: 1e-3, mx.bfloat16: 4e-3}
 
 
@@ -50,16 +52,23 @@ def choose_kernels(gpu: Gpu | None, shape: Heads, decode_splits: int | None) -> 
                 "The %s %s kernel failed its self-check (%s). The portable route takes over.",
                 *(gpu, check.kernel, check.failure),
             )
-    passed = {check.kernel: gpu for check in checks if not check.failure}
-    return Kernels(**passed, decode_splits=decode_splits)
+    passed: dict[str, Any] = {check.kernel: gpu for check in checks if not check.failure}
+    obstacles = fused.obstacles(gpu, shape.dtype, shape.head_dim)
+    obstacles += ["it failed its self-check" for c in checks if c.kernel == "fused" and c.failure]
+    return Kernels(**passed, decode_splits=decode_splits, why_not_fused="; ".join(obstacles))
 
 
-def run_checks(gpu: Gpu, shape: Heads) -> list[Check]:
+def run_checks(gpu: Gpu | None, shape: Heads) -> list[Check]:
+    """Without a GPU, the portable routes are checked."""
     checks = [_run("write", lambda: _write_error(gpu, shape), tolerance=0)]
     writer = None if checks[0].failure else gpu
+    tolerance = _TOLERANCES[shape.dtype]
     if shape.head_dim in KERNEL_HEAD_DIMS:
-        tolerance = _TOLERANCES[shape.dtype]
         checks.append(_run("decode", lambda: _decode_error(gpu, writer, shape), tolerance))
+    if gpu is None or not fused.obstacles(gpu, shape.dtype, shape.head_dim):
+        checks.append(
+            _run("fused" if gpu else "tiled", lambda: _prefill_error(gpu, writer, shape), tolerance)
+        )
     return checks
 
 
@@ -108,7 +117,7 @@ class _Sample:
         return np.concatenate(outputs)
 
 
-def _write_error(gpu: Gpu, shape: Heads) -> float:
+def _write_error(gpu: Gpu | None, shape: Heads) -> float:
     sample = _Sample(shape, gpu)
     mx.eval(sample.kv.receipt)
     pool = np.stack([_host(sample.kv.keys), _host(sample.kv.values)])
@@ -118,12 +127,26 @@ def _write_error(gpu: Gpu, shape: Heads) -> float:
     return _relative_error(pool, expected)
 
 
-def _decode_error(gpu: Gpu, writer: Gpu | None, shape: Heads) -> float:
+def _decode_error(gpu: Gpu | None, writer: Gpu | None, shape: Heads) -> float:
     sample = _Sample(shape, writer)
     batch = Batch(sample.spans((1, 3)), shape.heads, shape.kv_heads, splits=3)
     q, scoring = sample.draw(batch.query_count, shape.heads), Scoring(shape.head_dim**-0.5)
     output = decode.attend(q, sample.kv, batch, scoring, gpu)
     return _relative_error(_host(output), sample.reference(q, batch, scoring.scale))
+
+
+def _prefill_error(gpu: Gpu | None, writer: Gpu | None, shape: Heads) -> float:
+    """The kernel is built twice: to leave partials for long keys, and to finish short ones."""
+    sample = _Sample(shape, writer)
+    spans = sample.spans((45, 37))
+    both, short = (Batch(chosen, shape.heads, shape.kv_heads) for chosen in (spans, spans[1:]))
+    q, scoring = sample.draw(both.query_count, shape.heads), Scoring(shape.head_dim**-0.5)
+    attend = partial(fused.attend, gpu=gpu) if gpu else tiled.attend
+    outputs = [attend(q, sample.kv, both, scoring), attend(q[45:], sample.kv, short, scoring)]
+    expected = sample.reference(q, both, scoring.scale)
+    return _relative_error(
+        _host(mx.concatenate(outputs)), np.concatenate([expected, expected[45:]])
+    )
 
 
 def _host(array: mx.array) -> NDArray[np.float64]:

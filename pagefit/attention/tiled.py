@@ -1,42 +1,57 @@
-"""Attention in MLX operations over tiles of keys, in FP32. It runs anywhere, at any head size."""
+"""Attention in MLX operations, one tile at a time in FP32. It runs anywhere, at any head size."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TypeVar
 
 import mlx.core as mx
 
 from pagefit.attention.batch import Batch
-from pagefit.attention.merge import LOWEST, Partials, fold, join
+from pagefit.attention.merge import LOWEST, Partials, fold, join, merge
 from pagefit.attention.plan import Span
+from pagefit.attention.policy import TILE_KEYS, TILE_QUERIES
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.scoring import Scoring
 
+T = TypeVar("T")
+
+
+def attend(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring) -> mx.array:
+    """`[queries, heads, D]` in and out."""
+    blocks = _blocks(q, kv, batch, scoring, [TILE_KEYS] * len(batch.spans))
+    return mx.concatenate([_settled(merge(b, scoring.sinks, q.dtype, gpu=None)) for b in blocks])
+
 
 def partials(
-    q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, tile_keys: list[int]
+    q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, tile_keys: Sequence[int] = ()
 ) -> Partials:
-    """One part for `[queries, heads, D]`, with each span's keys taken `tile_keys` at a time."""
-    results = []
-    for index, (span, rows) in enumerate(batch.rows()):
-        mask = None if scoring.mask is None else scoring.mask[index, :, : span.query_count]
-        result = None
-        for start, end in _tiles(span, kv.page_tokens, scoring, tile_keys[index]):
-            # Without this order MLX would be free to hold every tile at once.
-            source = kv if result is None else _after(kv, result)
-            tile = attend_tile(q[rows], source, span, start, end, scoring, mask)
+    """One part for each query. `tile_keys` may give each span a smaller tile."""
+    sizes = [min(size, TILE_KEYS) for size in tile_keys or [TILE_KEYS] * len(batch.spans)]
+    return join(list(_blocks(q, kv, batch, scoring, sizes)), axis=0)
+
+
+def _blocks(
+    q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, tile_keys: Sequence[int]
+) -> Iterator[Partials]:
+    """MLX holds whatever one evaluation makes, so each gets no more than a tile's worth of keys."""
+    pending: list[Partials] = []
+    pending_keys = 0
+    for block in batch.blocks(TILE_QUERIES):
+        (span,), own, result = block.batch.spans, block.scoring(scoring), None
+        queries = q[block.rows]
+        for start, end in _tiles(span, kv.page_tokens, own, tile_keys[block.span_index]):
+            if pending_keys + end - start > TILE_KEYS:
+                _settled(pending)
+                pending, pending_keys = [], 0
+            tile = attend_tile(queries, kv, span, start, end, own)
             result = tile if result is None else fold(join([result, tile]))
-        results.append(result or _nothing(span.query_count, q.shape[1], kv.values.shape[-1]))
-    return join(results, axis=0)
+            pending.append(result)
+            pending_keys += end - start
+        yield result or _nothing(span.query_count, q.shape[1], kv.values.shape[-1])
 
 
 def attend_tile(
-    q: mx.array,
-    kv: PagedKV,
-    span: Span,
-    start: int,
-    end: int,
-    scoring: Scoring,
-    mask: mx.array | None,
+    q: mx.array, kv: PagedKV, span: Span, start: int, end: int, scoring: Scoring
 ) -> Partials:
     """The span's queries over the keys at positions start to end."""
     queries, heads, head_dim = q.shape
@@ -45,8 +60,8 @@ def attend_tile(
     scores = (grouped @ k.swapaxes(1, 2)).reshape(heads, queries, -1) * scoring.scale
     if scoring.softcap is not None:
         scores = scoring.softcap * mx.tanh(scores / scoring.softcap)
-    if mask is not None:
-        part = mask[..., start:end]
+    if scoring.mask is not None:
+        part = scoring.mask[0, ..., start:end]
         scores = mx.where(part, scores, -mx.inf) if part.dtype == mx.bool_ else scores + part
     if (in_reach := scoring.in_reach(span, start, end)) is not None:
         scores = mx.where(in_reach, scores, -mx.inf)
@@ -64,9 +79,10 @@ def _tiles(span: Span, page_tokens: int, scoring: Scoring, size: int) -> Iterato
         yield from ((at, min(at + size, stop)) for at in range(max(start, first), stop, size))
 
 
-def _after(kv: PagedKV, result: Partials) -> PagedKV:
-    keys, values, receipt = mx.depends([kv.keys, kv.values, kv.receipt], list(result))
-    return replace(kv, keys=keys, values=values, receipt=receipt)
+def _settled(arrays: T) -> T:
+    with suppress(ValueError):  # under mx.compile or mx.vmap, nothing can be evaluated yet
+        mx.eval(arrays)
+    return arrays
 
 
 def _nothing(queries: int, heads: int, head_dim: int) -> Partials:

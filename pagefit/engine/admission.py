@@ -1,7 +1,12 @@
 """Refuse at once a request that could never run."""
 
+from pagefit.attention.plan import PrefillRoute
+from pagefit.attention.policy import Gpu
+from pagefit.engine.options import RouteChoice
 from pagefit.engine.request import ContextTooLong, InvalidRequest, Request
 from pagefit.models.geometry import Geometry
+
+_MOST_COMPOSED_KEYS = 8192
 
 
 def check(request: Request, geometry: Geometry, max_context: int) -> None:
@@ -27,3 +32,15 @@ def check(request: Request, geometry: Geometry, max_context: int) -> None:
                 raise InvalidRequest(
                     field, f"{field} has the token id {token}; the vocabulary is 0 to {last}."
                 )
+
+
+def choose_route(
+    wanted: RouteChoice, keys: int, gpu: Gpu | None, why_not_fused: str
+) -> PrefillRoute:
+    if wanted == "fused" and why_not_fused:
+        raise InvalidRequest("route", f"The fused route cannot run: {why_not_fused}.")
+    if wanted != "auto":
+        return wanted
+    if keys <= _MOST_COMPOSED_KEYS and (gpu != "cuda" or why_not_fused):
+        return "composed"
+    return "tiled" if why_not_fused else "fused"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
+from pagefit.attention.plan import PrefillRoute
 from pagefit.engine import admission, startup
 from pagefit.engine.loop import Loop
 from pagefit.engine.options import EngineOptions
@@ -35,6 +36,9 @@ class Stats:
     pages_total: int = 0
     steps: int = 0
     peak_memory_bytes: int = 0
+    memory_budget_bytes: int = 0
+    pages_cached: int = 0  # held by the prefix cache alone
+    set_aside: int = 0  # how often a request has had to give up its pages
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +52,13 @@ class Ticket:
     def cancel(self, index: int | None = None) -> None:
         """Stop one request, or all, before the next step. It is harmless after their end."""
         self._cancel(self._sequences if index is None else [self._sequences[index]])
+
+    def route(self, index: int) -> PrefillRoute:
+        return self._sequences[index].route
+
+    def cached_tokens(self, index: int) -> int:
+        """How much of the prompt did not have to be computed. Final once an event has come."""
+        return self._sequences[index].cached_tokens
 
 
 class Engine:
@@ -97,7 +108,9 @@ class Engine:
             )
         for request in requests:
             admission.check(request, self._geometry, self.max_context)
-        sequences = [Sequence(request, self.max_context) for request in requests]
+        sequences = [
+            Sequence(request, self.max_context, self._route(request)) for request in requests
+        ]
         ticket = Ticket(listener, sequences, self._cancel)
         with self._changed:
             if self._closed:
@@ -111,6 +124,12 @@ class Engine:
             self._arrived += sequences
             self._changed.notify()
         return ticket
+
+    def _route(self, request: Request) -> PrefillRoute:
+        wanted, kernels = request.route or self._options.prefill_route, self._kernels
+        return admission.choose_route(
+            wanted, len(request.prompt), kernels.fused, kernels.why_not_fused
+        )
 
     def _cancel(self, sequences: list[Sequence]) -> None:
         with self._changed:
@@ -140,7 +159,7 @@ class Engine:
 
     def _prepare(self) -> Loop:
         model = self._load()
-        capacity, scheduler, runner = startup.prepare(model, self._options)
+        capacity, self._kernels, scheduler, runner = startup.prepare(model, self._options)
         self._geometry, self._max_running = model.geometry, capacity.max_running
         self.max_context = capacity.max_context
         return Loop(scheduler, runner, self._report)

@@ -1,6 +1,9 @@
 """What an engine is started with."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+RouteChoice = Literal["auto", "composed", "fused", "tiled"]
 
 
 @dataclass(frozen=True)
@@ -10,6 +13,7 @@ class EngineOptions:
     max_context: int | None = None
     kv_cache_tokens: int | None = None
     prefill_step_size: int | None = None
+    prefill_route: RouteChoice = "auto"
     decode_concurrency: int = 64
     max_queue: int = 256
     decode_splits: int | None = None

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pagefit.engine.options import RouteChoice
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -30,6 +32,8 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     top_logprobs: int | None = None  # None reports no scores, 0 only the token's own
     score_prompt: bool = False  # needs top_logprobs
+    route: RouteChoice | None = None  # None is the server's setting
+    workspace_bytes: int | None = None  # lowers the request's own allowance
 
 
 @dataclass(frozen=True)
@@ -79,8 +83,11 @@ class Refused(Exception):
     """The submission was turned away whole, and nothing of it will run."""
 
 
+Field = Literal["prompt", "logit_bias", "n", "route", "workspace_bytes"]
+
+
 class InvalidRequest(Refused):
-    def __init__(self, field: Literal["prompt", "logit_bias", "n"], message: str) -> None:
+    def __init__(self, field: Field, message: str) -> None:
         super().__init__(message)
         self.field = field
 

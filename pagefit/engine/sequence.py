@@ -32,6 +32,7 @@ class Sequence:
         self.tables: list[PageTable] = []
         self.generated: Counter[int] = Counter()
         self.prompt_scores: list[Score] = []
+        self.cached_tokens = 0
         self.ended = False
 
     @property

@@ -5,6 +5,7 @@ import logging
 import mlx.core as mx
 
 from pagefit.attention import device
+from pagefit.attention.routes import Kernels
 from pagefit.attention.selfcheck import Heads, choose_kernels
 from pagefit.engine.capacity import Capacity, plan_capacity
 from pagefit.engine.options import EngineOptions
@@ -20,7 +21,9 @@ log = logging.getLogger(__name__)
 _GIB = 1 << 30
 
 
-def prepare(model: PagedModel, options: EngineOptions) -> tuple[Capacity, Scheduler, Runner]:
+def prepare(
+    model: PagedModel, options: EngineOptions
+) -> tuple[Capacity, Kernels, Scheduler, Runner]:
     geometry, gpu = model.geometry, device.current_gpu()
     free_bytes = device.usable_bytes() - model.weights_bytes
     # A quarter of what the weights leave is for a step's activations and MLX's buffer cache.
@@ -30,6 +33,8 @@ def prepare(model: PagedModel, options: EngineOptions) -> tuple[Capacity, Schedu
 
     heads = Heads(geometry.heads, geometry.kv_heads, geometry.head_dim, model.dtype)
     kernels = choose_kernels(gpu, heads, options.decode_splits)
+    if options.prefill_route == "fused" and kernels.why_not_fused:
+        raise StartupError(f"--prefill-route fused cannot run: {kernels.why_not_fused}.")
     scheduler, runner = Scheduler(geometry.groups, capacity), Runner(model, capacity, kernels)
     _warm_up(scheduler, runner, capacity)
     log.info(
@@ -38,7 +43,7 @@ def prepare(model: PagedModel, options: EngineOptions) -> tuple[Capacity, Schedu
         *(kernels.decode or "portable", model.weights_bytes / _GIB, capacity.kv_bytes / _GIB),
         f"{capacity.max_context:,}",
     )
-    return capacity, scheduler, runner
+    return capacity, kernels, scheduler, runner
 
 
 def _warm_up(scheduler: Scheduler, runner: Runner, capacity: Capacity) -> None:

@@ -1,12 +1,12 @@
 """Attention problems, their layout in pages, and the float64 answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import numpy as np
 
 from pagefit.attention.batch import Batch
-from pagefit.attention.plan import PAGE_TOKENS, Span, pages_for
+from pagefit.attention.plan import ABSENT, PAGE_TOKENS, Span, pages_for
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.scoring import Scoring
 
@@ -111,3 +111,43 @@ def _attend(q, k, v, mask, scoring):
     weights /= np.maximum(weights.sum(-1, keepdims=True) + np.exp(sinks - top), 1e-300)
     output = weights.reshape(kv_heads, -1, keys) @ v
     return output.reshape(heads, queries, -1).swapaxes(0, 1)
+
+
+def scorings(spans, heads, queries, keys, dtype):
+    random = np.random.default_rng(2)
+    shape = (spans, heads, queries, keys)
+    visible = random.random(shape) < 0.7
+    visible[0, 1] = False
+    bias = np.where(visible, random.standard_normal(shape), -np.inf)
+    sinks = mx.array(random.standard_normal(heads) * 3).astype(dtype)
+    return {
+        "scale 0.25": {"scale": 0.25},
+        "unmasked": {"causal": False},
+        "window": {"window": 45},
+        "window of one": {"window": 1},
+        "two-sided window": {"window": 3, "causal": False},
+        "soft cap": {"softcap": 1.5},
+        "sinks": {"sinks": sinks},
+        "boolean": {"mask": mx.array(visible), "causal": False},
+        "broadcast": {"mask": mx.broadcast_to(mx.array(visible[0, 0, 0]), shape), "causal": False},
+        "additive": {"mask": mx.array(bias).astype(dtype), "causal": False},
+        "all at once": {"mask": mx.array(visible), "window": 150, "softcap": 2.0, "sinks": sinks},
+    }
+
+
+VIEWS = {
+    "sliced": lambda x: mx.concatenate([x, x * np.nan], 2)[:, :, : x.shape[2]],
+    "transposed": lambda x: mx.contiguous(x.swapaxes(2, 3)).swapaxes(2, 3),
+    "unaligned": lambda x: mx.pad(x.flatten(), (1, 0))[1:].reshape(x.shape),
+}
+
+
+def subsets_of(span):
+    """Disjoint parts of a span of more than six pages, with holes and with an offset."""
+    head, odd = span.pages[:6], np.arange(6) % 2 == 1
+    return [
+        replace(span, key_end=6 * PAGE_TOKENS, pages=np.where(odd, head, ABSENT)),
+        replace(span, key_end=6 * PAGE_TOKENS, pages=np.where(odd, ABSENT, head)),
+        replace(span, key_start=6 * PAGE_TOKENS, pages=span.pages[6:]),
+        replace(span, pages=np.full_like(span.pages, ABSENT)),
+    ]

@@ -9,10 +9,18 @@ import pytest
 
 from pagefit.attention import decode
 from pagefit.attention.merge import join, merge
-from pagefit.attention.plan import ABSENT, PAGE_TOKENS
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.scoring import Scoring
-from tests.attention.problem import TOLERANCE, Problem, dtype_id, host, relative_l2
+from tests.attention.problem import (
+    TOLERANCE,
+    VIEWS,
+    Problem,
+    dtype_id,
+    host,
+    relative_l2,
+    scorings,
+    subsets_of,
+)
 
 DIMS = (64, 128, 256)
 DTYPES = (mx.float16, mx.bfloat16, mx.float32)
@@ -128,15 +136,11 @@ def test_storage_does_not_change_a_bit(gpu, dtype):
     assert (with_nan == run(problem, gpu, splits=5, layout=problem.contiguous())).all()
 
 
-@pytest.mark.parametrize("view", ["sliced", "transposed", "unaligned"])
+@pytest.mark.parametrize("view", VIEWS)
 def test_views_are_read_in_place(gpu, view):
     problem = Problem.random([(2, 75)] * 2, dtype=mx.float16)
     kv, spans = problem.contiguous()
-    make = {
-        "sliced": lambda x: mx.concatenate([x, x * np.nan], 2)[:, :, :75],
-        "transposed": lambda x: mx.contiguous(x.swapaxes(2, 3)).swapaxes(2, 3),
-        "unaligned": lambda x: mx.pad(x.flatten(), (1, 0))[1:].reshape(x.shape),
-    }[view]
+    make = VIEWS[view]
     assert_matches(problem, gpu, layout=(PagedKV(make(kv.keys), make(kv.values)), spans))
 
 
@@ -148,28 +152,6 @@ def test_faint_keys_beside_a_loud_one_survive_float16(gpu):
     v[0] = 0
     output = run(Problem([mx.ones((1, 1, 64), mx.float16)], [k], [v]), gpu, Scoring(1), splits=1)
     assert output == pytest.approx(1024 / (1 + np.exp(17.75) / 8191), rel=2**-10)
-
-
-def scorings(spans, heads, queries, keys, dtype):
-    random = np.random.default_rng(2)
-    shape = (spans, heads, queries, keys)
-    visible = random.random(shape) < 0.7
-    visible[0, 1] = False
-    bias = np.where(visible, random.standard_normal(shape), -np.inf)
-    sinks = mx.array(random.standard_normal(heads) * 3).astype(dtype)
-    return {
-        "scale 0.25": {"scale": 0.25},
-        "unmasked": {"causal": False},
-        "window": {"window": 45},
-        "window of one": {"window": 1},
-        "two-sided window": {"window": 3, "causal": False},
-        "soft cap": {"softcap": 1.5},
-        "sinks": {"sinks": sinks},
-        "boolean": {"mask": mx.array(visible), "causal": False},
-        "broadcast": {"mask": mx.broadcast_to(mx.array(visible[0, 0, 0]), shape), "causal": False},
-        "additive": {"mask": mx.array(bias).astype(dtype), "causal": False},
-        "all at once": {"mask": mx.array(visible), "window": 150, "softcap": 2.0, "sinks": sinks},
-    }
 
 
 @pytest.mark.parametrize("dtype", [mx.float16, mx.float32], ids=dtype_id)
@@ -190,13 +172,7 @@ def test_partials_over_any_subsets_of_pages_merge_to_the_whole(gpu):
     problem = Problem.random([(3, 300)])
     scoring = replace(problem.scoring, window=280, sinks=mx.arange(4.0))
     kv, (span,) = problem.paged()
-    head, odd = span.pages[:6], np.arange(6) % 2 == 1
-    subsets = [
-        replace(span, key_end=6 * PAGE_TOKENS, pages=np.where(odd, head, ABSENT)),
-        replace(span, key_end=6 * PAGE_TOKENS, pages=np.where(odd, ABSENT, head)),
-        replace(span, key_start=6 * PAGE_TOKENS, pages=span.pages[6:]),
-        replace(span, pages=np.full_like(span.pages, ABSENT)),
-    ]
+    subsets = subsets_of(span)
     parts = [
         decode.partials(problem.queries, kv, problem.batch([s], 2), scoring, gpu) for s in subsets
     ]

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from pagefit.attention import decode
+from pagefit.attention import decode, policy
 from pagefit.attention.batch import Batch
 from pagefit.attention.plan import PAGE_TOKENS
 from pagefit.attention.pool import PagedKV, Slots
@@ -37,12 +37,12 @@ def test_pages_beyond_two_billion_elements(kernel_gpu):
     assert (host(kv.keys[pages - 1 :][0, :, 0]) == host(problem.k[0][0])).all()
 
 
-def test_partials_beyond_two_billion_elements(kernel_gpu):
+def test_partials_beyond_two_billion_elements(kernel_gpu, monkeypatch):
     """Many splits, nearly all empty, so that the last rows lie far out and little is touched."""
     problem = Problem.random([(8, 40)] * 2, heads=16, kv_heads=1, dim=256, dtype=mx.float16)
     kv, spans = problem.paged()
     batch = Batch(spans, 16, 1)
-    batch.splits = 2**31 // (15 * 16 * 256) + 1
+    monkeypatch.setattr(policy, "split_count", lambda *_: 2**31 // (15 * 16 * 256) + 1)
 
     partials = decode.partials(problem.queries, kv, batch, problem.scoring, kernel_gpu)
     assert partials.outputs[:15].size > 2**31

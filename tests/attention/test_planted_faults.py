@@ -25,7 +25,7 @@ SOURCE_FAULTS = {
         "min(span.split_keys,",
         "min(span.split_keys - 1,",
     ),
-    ("cuda", "split boundary"): ("decode.cu", "span.split_keys, 1LL", "span.split_keys - 1, 1LL"),
+    ("cuda", "split boundary"): ("paged.cuh", "span.split_keys, 1LL", "span.split_keys - 1, 1LL"),
     ("metal", "neighbour's head"): ("paged.h", "pool + head *", "pool + (head ^ 1) *"),
     ("cuda", "neighbour's head"): ("paged.cuh", "pool + head *", "pool + (head ^ 1) *"),
     ("metal", "narrow partials"): (

@@ -13,7 +13,8 @@ SUFFIX = {"metal": ".metal", "cuda": ".cu"}
 
 @pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16, mx.float32], ids=dtype_id)
 def test_sound_kernels_are_chosen(gpu, dtype, caplog):
-    assert choose_kernels(gpu, Heads(6, 2, 64, dtype), 3) == Kernels(gpu, gpu, decode_splits=3)
+    expected = Kernels(gpu, gpu, None if dtype == mx.float32 else gpu, decode_splits=3)
+    assert choose_kernels(gpu, Heads(6, 2, 64, dtype), 3) == expected
     assert not caplog.text
 
 
@@ -26,7 +27,9 @@ def test_another_head_size_keeps_the_write_in_place(kernel_gpu):
     [
         ("decode", "sums[at] = ", "sums[at] = 1 + ", "decode"),
         ("decode", "sums[at] = ", "does not compile ", "decode"),
-        ("merge", "total += weight * sum;", "total += sum;", "decode"),
+        ("merge", "total += weight * sum;", "total += sum;", "decode fused"),
+        ("prefill", "sums[at] = sum;", "sums[at] = 1;", "fused"),
+        ("prefill", "sum == 0", "sum >= 0", "fused"),
         ("write", "(values)[row * D + dim]", "(values)[row * D + dim / 2]", "write"),
     ],
 )
@@ -35,8 +38,11 @@ def test_a_faulty_kernel_gives_way_and_the_log_says_so(
 ):
     plant(file + SUFFIX[kernel_gpu], old, new)
     chosen = choose_kernels(kernel_gpu, SHAPE, None)
-    assert chosen == Kernels(**{"write": kernel_gpu, "decode": kernel_gpu, failed: None})
-    assert f"The {kernel_gpu} {failed} kernel failed its self-check" in caplog.text
+    for kernel in ("write", "decode", "fused"):
+        warning = f"The {kernel_gpu} {kernel} kernel failed its self-check"
+        assert (warning in caplog.text) == (kernel in failed)
+        assert getattr(chosen, kernel) == (None if kernel in failed else kernel_gpu)
+    assert ("self-check" in chosen.why_not_fused) == ("fused" in failed)
 
 
 def test_source_with_another_buffer_contract_is_refused(kernel_gpu, plant):

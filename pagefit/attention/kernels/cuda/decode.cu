@@ -117,19 +117,6 @@ struct ScalarTile {
   }
 };
 
-// A block's share of the work.
-struct Share {
-  Span span;
-  const int* table;
-  int page_tokens, begin, end;
-  int group, first_head, first_row;
-
-  DEVICE Run run(int position) const { return find_run(table, span, page_tokens, position, end); }
-  DEVICE int query(int row) const { return (first_row + row) / group; }
-  DEVICE int head(int row) const { return first_head + (first_row + row) % group; }
-  DEVICE bool has(int row) const { return query(row) < span.query_count; }
-};
-
 // One warp's online softmax. While it multiplies keys or values, the next ones are on their way.
 template <typename Tile, typename T, int D, typename Scoring>
 DEVICE void walk(Running<D>& running, const Share& share, const T* queries, const Pages<T>& keys,
@@ -192,30 +179,13 @@ DEVICE float walk_fastest(Running<D>& running, const Share& share, const T* quer
 __shared__ __align__(16) float stage[ROWS][D + ROW_PADDING];
 __shared__ float warp_maxima[WARPS][ROWS], warp_sums[WARPS][ROWS];
 
-const int heads = queries_shape[1], kv_heads = keys_shape[1];
-const int row_tiles = gridDim.x / kv_heads, kv_head = blockIdx.x / row_tiles;
-const int split = blockIdx.y, splits = gridDim.y;
 const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-
-Share share;
-share.span = reinterpret_cast<const Span*>(table)[blockIdx.z];
-share.table = table;
-share.page_tokens = keys_shape[2];
-const long long begin = share.span.key_start + 1LL * split * share.span.split_keys;
-share.begin = min(begin, 1LL * share.span.key_end);
-share.end = min(begin + share.span.split_keys, 1LL * share.span.key_end);
-share.group = heads / kv_heads;
-share.first_head = kv_head * share.group;
-share.first_row = blockIdx.x % row_tiles * ROWS;
-
-const auto partial_at = [&](int row) {
-  return ((1LL * share.span.query_row + share.query(row)) * heads + share.head(row)) * splits + split;
-};
+const Share share(table, queries_shape[1], keys_shape[1], keys_shape[2], ROWS);
 if (!share.has(0)) return;
 if (share.begin == share.end) {
   if (threadIdx.x < ROWS && share.has(threadIdx.x)) {
-    maxima[partial_at(threadIdx.x)] = LOWEST;
-    sums[partial_at(threadIdx.x)] = 0;
+    maxima[share.partial(threadIdx.x)] = LOWEST;
+    sums[share.partial(threadIdx.x)] = 0;
   }
   return;
 }
@@ -232,8 +202,8 @@ UNROLL for (int dim = own_dim; dim < D; dim += 16) {
 __syncthreads();
 
 Running<D> running;
-const float lift = walk_fastest(running, share, staged_queries, Pages<T>(keys, keys_strides, kv_head),
-                                Pages<T>(values, values_strides, kv_head),
+const float lift = walk_fastest(running, share, staged_queries, Pages<T>(keys, keys_strides, share.kv_head),
+                                Pages<T>(values, values_strides, share.kv_head),
                                 Scoring<M, MASKED>(settings, mask, mask_strides, blockIdx.z));
 UNROLL for (int row = 0; row < 2; row++) {
   UNROLL for (int step = 4; step < 32; step *= 2) {
@@ -265,7 +235,7 @@ for (int turn = 0; turn < WARPS; turn++) {
 }
 
 if (!share.has(own_row)) return;
-const long long at = partial_at(own_row);
+const long long at = share.partial(own_row);
 UNROLL for (int dim = 4 * own_dim; dim < D; dim += 64) {
   reinterpret_cast<float4&>(outputs[at * D + dim]) = reinterpret_cast<float4&>(stage[own_row][dim]);
 }

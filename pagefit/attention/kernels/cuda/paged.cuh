@@ -20,12 +20,54 @@ struct Run {
   int page, slot, count;
 };
 
-DEVICE Run find_run(const int* table, const Span& span, int page_tokens, int position, int end) {
-  if (position >= end) return {0, 0, 0};
-  const int at = position - span.key_start;
-  const int page = table[span.pages_at + at / page_tokens];
-  return {max(page, 0), at % page_tokens, page < 0 ? 0 : end - position};
+// A block's share of the work, on a grid of (kv_heads * row tiles, splits, spans). A row is one
+// query of one head, and a block's rows share a KV head. The last rows come first, because under
+// a causal mask they take longest.
+struct Share {
+  Span span;
+  const int* table;
+  int heads, group, page_tokens;
+  int kv_head, first_row;
+  int begin, end;  // key positions
+
+  DEVICE Share(const int* table, int heads, int kv_heads, int page_tokens, int tile_rows)
+      : span(reinterpret_cast<const Span*>(table)[blockIdx.z]),
+        table(table),
+        heads(heads),
+        group(heads / kv_heads),
+        page_tokens(page_tokens) {
+    const int row_tiles = gridDim.x / kv_heads;
+    kv_head = blockIdx.x / row_tiles;
+    first_row = (row_tiles - 1 - blockIdx.x % row_tiles) * tile_rows;
+    const long long start = span.key_start + 1LL * blockIdx.y * span.split_keys;
+    begin = min(start, 1LL * span.key_end);
+    end = min(start + span.split_keys, 1LL * span.key_end);
+  }
+
+  DEVICE int query(int row) const { return (first_row + row) / group; }
+  DEVICE int head(int row) const { return kv_head * group + (first_row + row) % group; }
+  DEVICE bool has(int row) const { return first_row + row < span.query_count * group; }
+
+  // The row's place in [queries, heads, splits].
+  DEVICE long long partial(int row) const {
+    return ((1LL * span.query_row + query(row)) * heads + head(row)) * gridDim.y + blockIdx.y;
+  }
+
+  DEVICE Run run(int position) const {
+    if (position >= end) return {0, 0, 0};
+    const int at = position - span.key_start;
+    const int page = table[span.pages_at + at / page_tokens];
+    return {max(page, 0), at % page_tokens, page < 0 ? 0 : end - position};
+  }
+};
+
+// Sixteen bytes, or zeros, on their way to shared memory until await_copies. Ampere and later.
+DEVICE void copy_async(void* target, const void* source, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(target))),
+               "l"(source), "r"(real ? 16 : 0));
 }
+
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // The loader for unquantised pages of one head, [pages, kv_heads, page_tokens, D].
 // Rows past a run's count read as zero, whatever their slots hold.
@@ -61,6 +103,26 @@ struct Pages {
   DEVICE uint4 vector(const Run& run, int row, int dim) const {
     if (row >= run.count) return {0, 0, 0, 0};
     return __ldg(reinterpret_cast<const uint4*>(address(run, row) + dim));
+  }
+
+  // Starts copying the first ROWS rows of a run into shared memory, STRIDE elements apart.
+  template <int ROWS, int D, int STRIDE, int THREADS>
+  DEVICE void stage(T* target, const Run& run, bool is_wide) const {
+    constexpr int ACROSS = D / PER_VECTOR, DOWN = THREADS / ACROSS;
+    const int row = threadIdx.x / ACROSS, dim = threadIdx.x % ACROSS * PER_VECTOR;
+    target += row * STRIDE + dim;
+    if (is_wide) {
+      const T* source = address(run, row) + dim;
+      UNROLL for (int i = 0; i < ROWS; i += DOWN, source += DOWN * token_stride) {
+        const bool real = row + i < run.count;
+        copy_async(target + i * STRIDE, real ? source : data, real);
+      }
+    } else {
+      _Pragma("unroll 1") for (int i = 0; i < ROWS / DOWN * PER_VECTOR; i++) {
+        const int down = i / PER_VECTOR * DOWN, across = i % PER_VECTOR;
+        target[down * STRIDE + across] = T(element(run, row + down, dim + across));
+      }
+    }
   }
 };
 

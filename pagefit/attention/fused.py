@@ -1,0 +1,96 @@
+"""The fused route: our prefill kernel, which reads pages and never holds the scores."""
+
+import mlx.core as mx
+
+from pagefit.attention import device
+from pagefit.attention.batch import Batch
+from pagefit.attention.kernels import Kernel
+from pagefit.attention.merge import Partials, kernel_sinks, merge
+from pagefit.attention.policy import KERNEL_HEAD_DIMS, Gpu, fused_tile_rows, launch_queries
+from pagefit.attention.pool import PagedKV
+from pagefit.attention.scoring import Scoring
+
+_PREFILL = Kernel(
+    "prefill",
+    "prefill_fused",
+    ("queries", "keys", "values", "receipt", "table", "settings", "mask", "sinks"),
+)
+_THREADS = 128
+_PADDING = 8  # elements after each row of a tile, which spread the rows over the memory banks
+
+
+def obstacles(gpu: Gpu | None, dtype: mx.Dtype, head_dim: int) -> list[str]:
+    """Why the kernel cannot run, if it cannot."""
+    found = []
+    if gpu is None:
+        found.append("the device is the CPU, and it needs a GPU")
+    if dtype not in (mx.float16, mx.bfloat16):
+        found.append(f"the dtype is {device.dtype_name(dtype)}, and it needs float16 or bfloat16")
+    if head_dim not in KERNEL_HEAD_DIMS:
+        found.append(f"the head size is {head_dim}, and it needs a shape with 64, 128 or 256")
+    elif gpu is not None:
+        limits, needed = device.limits(gpu), threadgroup_bytes(gpu, head_dim)
+        if not limits.has_matrices:
+            found.append("this card is older than Ampere")
+        if limits.threads < _THREADS or limits.threadgroup_bytes < needed:
+            found.append(
+                f"it needs {_THREADS} threads and {needed:,} bytes in a threadgroup, and this "
+                f"device allows {limits.threads} and {limits.threadgroup_bytes:,}"
+            )
+    return found
+
+
+def threadgroup_bytes(gpu: Gpu, head_dim: int) -> int:
+    rows, keys = fused_tile_rows(gpu, head_dim), _tile_keys(gpu, head_dim)
+    if gpu == "cuda":  # queries, keys and values
+        return 2 * (rows + 2 * keys) * (head_dim + _PADDING)
+    return 2 * (rows * (head_dim + _PADDING) + head_dim * (keys + _PADDING))
+
+
+def attend(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, gpu: Gpu) -> mx.array:
+    """`[queries, heads, D]` in and out."""
+    most = launch_queries(gpu, max(span.key_count for span in batch.spans), *q.shape[1:])
+    if batch.query_count > most:
+        blocks = batch.blocks(most)
+        return mx.concatenate(
+            [attend(q[b.rows], kv, b.batch, b.scoring(scoring), gpu) for b in blocks]
+        )
+    if batch.grid(fused_tile_rows(gpu, q.shape[2]), None).splits > 1:
+        # Too few queries to fill the GPU, as in a short turn after a long history.
+        return merge(partials(q, kv, batch, scoring, gpu), scoring.sinks, q.dtype, gpu)
+    return _launch(q, kv, batch, scoring, gpu, final=True).outputs.squeeze(2)
+
+
+def partials(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, gpu: Gpu) -> Partials:
+    """For keys that are only part of a sequence. Sinks are left to the merge."""
+    return _launch(q, kv, batch, scoring, gpu, final=False)
+
+
+def _launch(
+    q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, gpu: Gpu, final: bool
+) -> Partials:
+    queries, heads, head_dim = q.shape
+    tile_rows = fused_tile_rows(gpu, head_dim)
+    grid = batch.grid(tile_rows, None)
+    rows, output_dtype = (queries, heads, grid.splits), q.dtype if final else mx.float32
+    inputs = {"queries": q, "table": grid.table, "sinks": kernel_sinks(scoring.sinks, heads)}
+    tile = {"ROWS": tile_rows, "KEYS": _tile_keys(gpu, head_dim), "PADDING": _PADDING}
+    types = {"T": q.dtype, "O": output_dtype}
+    outputs = _PREFILL(
+        gpu,
+        inputs=inputs | kv.kernel_inputs | scoring.kernel_inputs,
+        outputs={
+            "outputs": ((*rows, head_dim), output_dtype),
+            "maxima": (rows, mx.float32),
+            "sums": (rows, mx.float32),
+        },
+        template={**types, "D": head_dim, "FINAL": final, **tile, **scoring.kernel_template},
+        threadgroups=grid.threadgroups,
+        threads=_THREADS,
+        shared_bytes=threadgroup_bytes(gpu, head_dim),
+    )
+    return Partials(*outputs)
+
+
+def _tile_keys(gpu: Gpu, head_dim: int) -> int:
+    return 64 if gpu == "cuda" else 16 if head_dim == 256 else 32

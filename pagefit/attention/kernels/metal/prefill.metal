@@ -1,0 +1,149 @@
+// Fused prefill: an online softmax over tiles of keys, on SIMD-group matrices.
+//
+//   queries        [queries, heads, D] T, any strides
+//   keys, values   [pages, kv_heads, page_tokens, D] T, any strides
+//   receipt        never read: it orders this kernel after the write of the pages
+//   sinks          [heads] float, minus infinity for none; read only if FINAL
+//   outputs        [queries, heads, splits, D] O: attention if FINAL, or else FP32 partials
+//   maxima, sums   [queries, heads, splits] float, written unless FINAL
+//   grid           (kv_heads * row tiles, splits, spans) threadgroups of four SIMD groups
+//
+// A row is one query of one head. A threadgroup takes 32 rows that share a KV head, and each SIMD
+// group eight of them. The lane at (m, n) of a matrix holds row m, at keys and at dims 8j + n and
+// 8j + n + 1.
+//
+// Keys and values take turns in one buffer, `tile`, so a tile needs four barriers: one before each
+// load, when every SIMD group has finished reading the buffer, and one after.
+
+#include "paged.h"
+
+template <typename T>
+METAL_FUNC float2 read_pair(const threadgroup T* p) {
+  return float2(float(p[0]), float(p[1]));
+}
+
+// Copies a run's first KEYS rows to target[row * row_stride + dim * dim_stride].
+template <typename T, int KEYS, int D>
+METAL_FUNC void stage(threadgroup T* target, int row_stride, int dim_stride, Pages<T> pages, Run run, int own) {
+  UNROLL for (int at = 0; at < KEYS * D / 4; at += 128) {
+    const int row = (at + own) / (D / 4), dim = (at + own) % (D / 4) * 4;
+    const float4 four = load_four(pages, run, row, dim);
+    UNROLL for (int i = 0; i < 4; i++) {
+      target[row * row_stride + (dim + i) * dim_stride] = static_cast<T>(four[i]);
+    }
+  }
+}
+
+// entry prefill_fused(queries, keys, values, receipt, table, settings, mask, sinks) -> (outputs, maxima, sums)
+
+constexpr int DIMS_STRIDE = D + PADDING, KEYS_STRIDE = KEYS + PADDING;
+static_assert(ROWS == 32 && KEYS <= D, "a lane has one row, and the values fit where the keys were");
+threadgroup T query_tile[ROWS * DIMS_STRIDE];  // [row][dim]
+threadgroup T tile[D * KEYS_STRIDE];           // keys as [dim][key], values as [key][dim]
+
+const uint3 place = threadgroup_position_in_grid;
+const int own = thread_index_in_threadgroup;
+const int m = lane_row(thread_index_in_simdgroup), n = lane_column(thread_index_in_simdgroup);
+const int heads = queries_shape[1], kv_heads = keys_shape[1], group = heads / kv_heads;
+const int row_tiles = int(threadgroups_per_grid.x) / kv_heads, splits = threadgroups_per_grid.y;
+const int kv_head = int(place.x) / row_tiles, first_row = int(place.x) % row_tiles * ROWS;
+
+const Span span = read_span(table, place.z);
+const int rows = span.query_count * group;
+if (first_row >= rows) {
+  return;
+}
+const int tile_row = int(simdgroup_index_in_threadgroup) * 8 + m, row = first_row + tile_row;
+const int query = row / group, head = kv_head * group + row % group;
+
+// Tiles that none of these rows can see are skipped.
+const Scoring scoring = read_scoring(settings);
+const int first_query = span.query_position + first_row / group;
+const int last_query = span.query_position + (min(first_row + ROWS, rows) - 1) / group;
+const int split_begin = span.key_start + int(place.y) * span.split_keys;
+const int begin = split_begin + max(first_query - scoring.behind - split_begin, 0) / KEYS * KEYS;
+const int end = min(min(split_begin + span.split_keys, span.key_end), last_query + scoring.ahead + 1);
+
+// Each lane stages a quarter of its own row.
+const int64_t query_at = (span.query_row + query) * queries_strides[0] + head * queries_strides[1];
+for (int dim = n / 2; dim < D; dim += 4) {
+  query_tile[tile_row * DIMS_STRIDE + dim] =
+      row < rows ? queries[query_at + dim * queries_strides[2]] : static_cast<T>(0.0f);
+}
+
+const Pages<T> key_pages = head_pages(keys, keys_strides, kv_head);
+const Pages<T> value_pages = head_pages(values, values_strides, kv_head);
+float maximum = LOWEST, sum = 0.0f;
+float2 output[D / 8];
+UNROLL for (int d = 0; d < D / 8; d++) {
+  output[d] = float2(0.0f);
+}
+
+for (int position = begin; position < end; position += KEYS) {
+  const Run run = find_run(table, span, keys_shape[2], position, end);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  stage<T, KEYS, D>(tile, 1, KEYS_STRIDE, key_pages, run, own);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  float2 scores[KEYS / 8];
+  UNROLL for (int j = 0; j < KEYS / 8; j++) {
+    scores[j] = float2(0.0f);
+  }
+  UNROLL for (int d = 0; d < D / 8; d++) {
+    const float2 q = read_pair(query_tile + tile_row * DIMS_STRIDE + 8 * d + n);
+    UNROLL for (int j = 0; j < KEYS / 8; j++) {
+      scores[j] = multiply_add(q, read_pair(tile + (8 * d + m) * KEYS_STRIDE + 8 * j + n), scores[j]);
+    }
+  }
+
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  stage<T, KEYS, D>(tile, DIMS_STRIDE, 1, value_pages, run, own);
+
+  float raised = maximum;
+  UNROLL for (int i = 0; i < KEYS / 4; i++) {
+    const int column = i / 2 * 8 + n + i % 2, key = position + column;
+    float score = HIDDEN;
+    if (column < run.count && row < rows) {
+      score = to_score(scoring, scores[i / 2][i % 2], span.query_position + query - key);
+      if (MASKED) {
+        score = masked(score, mask[mask_index(mask_strides, place.z, head, query, key)]);
+      }
+    }
+    scores[i / 2][i % 2] = score;
+    raised = max(raised, score);
+  }
+  raised = max(raised, simd_shuffle_xor(raised, ushort(1)));
+  raised = max(raised, simd_shuffle_xor(raised, ushort(8)));
+  const float decay = metal::fast::exp(maximum - raised);
+  maximum = raised;
+  sum *= decay;
+  UNROLL for (int j = 0; j < KEYS / 8; j++) {
+    scores[j] = float2(metal::fast::exp(scores[j][0] - raised), metal::fast::exp(scores[j][1] - raised));
+    sum += scores[j][0] + scores[j][1];
+  }
+
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  UNROLL for (int d = 0; d < D / 8; d++) {
+    output[d] *= decay;
+    UNROLL for (int j = 0; j < KEYS / 8; j++) {
+      output[d] = multiply_add(scores[j], read_pair(tile + (8 * j + m) * DIMS_STRIDE + 8 * d + n), output[d]);
+    }
+  }
+}
+
+sum += simd_shuffle_xor(sum, ushort(1));
+sum += simd_shuffle_xor(sum, ushort(8));
+if (row < rows) {
+  const int64_t at = (int64_t(span.query_row + query) * heads + head) * splits + place.y;
+  float factor = 1.0f;
+  if (FINAL) {
+    const float sink = sinks[head * sinks_strides[0]];
+    factor = sum == 0.0f ? 0.0f : 1.0f / (sum + metal::fast::exp(sink - maximum));
+  } else if (n == 0) {
+    maxima[at] = maximum;
+    sums[at] = sum;
+  }
+  UNROLL for (int i = 0; i < D / 4; i++) {
+    outputs[at * D + i / 2 * 8 + n + i % 2] = static_cast<O>(output[i / 2][i % 2] * factor);
+  }
+}

@@ -1,0 +1,1 @@
+"""The subcommands beside `serve`. Each returns its exit status."""

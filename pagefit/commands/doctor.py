@@ -1,0 +1,61 @@
+"""`pagefit doctor`: the device, the versions and each kernel's self-check, for a bug report."""
+
+import platform
+from importlib import metadata
+
+import mlx.core as mx
+
+from pagefit import __version__
+from pagefit.attention import device, fused
+from pagefit.attention.selfcheck import Check, Heads, run_checks
+from pagefit.sizes import format_size
+
+# Every head size, and every dtype at least once. Each is a few compiles.
+_SHAPES = (
+    Heads(16, 4, 256, mx.bfloat16),
+    Heads(16, 4, 256, mx.float16),
+    Heads(32, 8, 128, mx.bfloat16),
+    Heads(14, 2, 64, mx.float16),
+    Heads(9, 3, 64, mx.float32),
+)
+
+
+def describe_device() -> str:
+    info = mx.device_info()
+    memory = format_size(device.usable_bytes())
+    kind = device.current_gpu() or "cpu"
+    return f"{info['device_name']} ({kind}, {info['architecture']}), {memory} usable"
+
+
+def run() -> int:
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("mlx", "mlx-lm"))
+    print(f"pagefit {__version__}, {versions}, Python {platform.python_version()}")
+    print(f"System: {platform.platform()}\nDevice: {describe_device()}\n")
+    gpu = device.current_gpu()
+    if gpu is None:
+        print("There is no GPU, so the portable routes are checked in place of the kernels.\n")
+    print(f"{'kernel':10}{'heads':>7}{'D':>5}  {'dtype':10}{'error':>8}{'ms':>7}  result")
+    checks: list[Check] = []
+    for shape in _SHAPES:
+        for check in run_checks(gpu, shape):
+            checks.append(check)
+            print(_row(check, shape), flush=True)
+    if gpu and (found := fused.obstacles(gpu, mx.bfloat16, 256)):
+        print(f"\nThe fused kernel cannot run: {'; '.join(found)}.")
+    failed = sum(check.failure is not None for check in checks)
+    print("\nThe error is relative L2 against float64, and the time includes compiling.")
+    print(
+        f"{failed} of {len(checks)} checks FAILED."
+        if failed
+        else f"All {len(checks)} checks passed."
+    )
+    return 1 if failed else 0
+
+
+def _row(check: Check, shape: Heads) -> str:
+    heads, dtype = f"{shape.heads}/{shape.kv_heads}", device.dtype_name(shape.dtype)
+    result = f"FAILED: {check.failure}" if check.failure else "ok"
+    return (
+        f"{check.kernel:10}{heads:>7}{shape.head_dim:5}  {dtype:10}"
+        f"{check.error:8.1e}{check.seconds * 1e3:7.0f}  {result}"
+    )
