@@ -58,7 +58,6 @@ FAMILIES = {
         "rope_local_base_freq": 300.0,
     },
 }
-HYBRIDS = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
 
 
 def write_checkpoint(folder, family="llama", *, stored_as=mx.float32, **overrides):

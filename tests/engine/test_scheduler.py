@@ -1,13 +1,14 @@
 """The scheduler, ledger and pages with no model behind them."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
-from pagefit.attention.plan import PAGE_TOKENS, LayerGroup
+from pagefit.attention.plan import ABSENT, PAGE_TOKENS, DeltaShape, LayerGroup
 from pagefit.engine.capacity import plan_capacity
 from pagefit.engine.options import EngineOptions
-from pagefit.engine.pages import PagePool
+from pagefit.engine.pages import PagePool, new_table
 from pagefit.engine.request import Finished, Request
 from pagefit.engine.scheduler import Scheduler
 from pagefit.engine.sequence import Sequence
@@ -15,11 +16,14 @@ from pagefit.errors import StartupError
 from pagefit.models.geometry import Geometry
 
 FULL, WINDOWED = LayerGroup((0,)), LayerGroup((1,), window=50)
+RECURRENT = LayerGroup((2,), recurrent=True)
+DELTA = DeltaShape(16, 32, 128, 128, 4)
+SLOT_BYTES = DELTA.slot_bytes(2)
 GIB = 1 << 30
 
 
 def capacity(groups=(FULL,), window=4096, room_bytes=GIB, **options):
-    geometry = Geometry("llama", len(groups), 8, 8, 128, 100, window, groups)
+    geometry = Geometry("llama", len(groups), 8, 8, 128, 100, window, groups, DELTA)
     return plan_capacity(geometry, 2, None, room_bytes, EngineOptions(**options))
 
 
@@ -73,16 +77,20 @@ def test_max_tokens_is_not_reserved_in_full_and_the_youngest_gives_way():
     assert len(young.tokens) == 513
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(40))
 def test_pages_are_neither_lost_nor_shared_and_every_request_ends(seed):
     chance = random.Random(seed)
-    groups = chance.choice([(FULL,), (FULL, WINDOWED), (WINDOWED,)])
+    groups = [(FULL,), (FULL, WINDOWED), (WINDOWED,), (FULL, RECURRENT), (RECURRENT, FULL)][
+        seed % 5
+    ]
     limits = capacity(
         groups,
         kv_cache_tokens=chance.randint(200, 900),
         prefill_step_size=chance.choice([3, 40, 300]),
         decode_concurrency=chance.choice([1, 4, 64]),
     )
+    if seed % 5 == 4:  # fewer slots than may run, as when some are held by snapshots
+        limits = replace(limits, pages=(2, limits.pages[1]))
     scheduler, sequences, in_flight = Scheduler(groups, limits), [], []
     written = {}
     while len(sequences) < 25 or scheduler.running or scheduler.waiting:
@@ -107,6 +115,11 @@ def test_pages_are_neither_lost_nor_shared_and_every_request_ends(seed):
 
 def check_reads_its_own_keys(chunk, groups, written):
     for index, (span, group) in enumerate(zip(chunk.spans, groups, strict=True)):
+        if group.recurrent:
+            state_is_of = written.get((index, span.source_slot))
+            assert state_is_of == ((chunk.sequence, chunk.position) if chunk.position else None)
+            written[index, span.destination_slot] = chunk.sequence, chunk.position + chunk.count
+            continue
         assert span.key_start <= max(chunk.position - (group.window or 10**9) + 1, 0)
         for at, page in enumerate(span.pages.tolist()):
             start = span.key_start + at * PAGE_TOKENS
@@ -125,6 +138,48 @@ def test_a_shared_page_is_free_after_its_last_holder():
     assert pool.used == 0
     with pytest.raises(RuntimeError, match="twice"):
         pool.release(page)
+
+
+def test_a_shared_state_is_left_as_it_is():
+    pool = PagePool(2)
+    table = new_table(pool, RECURRENT)
+    assert table.advance(0, 5).pages.tolist() == [ABSENT, 0]
+    assert table.advance(5, 1).pages.tolist() == [0, 0]
+    pool.share(0)
+    assert table.advance(6, 1).pages.tolist() == [0, 1]
+    assert table.advance(7, 1).pages.tolist() == [1, 1]
+    pool.release(0)
+    assert pool.used == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "slots"),
+    [
+        ({"decode_concurrency": 5}, 5),
+        ({"room_bytes": 80 * SLOT_BYTES}, 11),
+        ({"room_bytes": 2 * SLOT_BYTES}, 1),
+        ({"room_bytes": GIB + 3 * SLOT_BYTES, "kv_cache_tokens": GIB // 4096}, 3),
+    ],
+)
+def test_states_take_a_modest_share_and_yield_to_the_context(arguments, slots):
+    limits = capacity((FULL, RECURRENT), **arguments)
+    assert limits.pages[1] == limits.max_running == slots
+    assert limits.state_bytes == slots * SLOT_BYTES
+    assert limits.kv_bytes + limits.state_bytes <= arguments.get("room_bytes", GIB)
+
+
+@pytest.mark.parametrize(
+    ("layers", "kv_heads", "head_dim", "room_bytes"),
+    [(34, 4, 256, 4 * GIB), (48, 8, 256, 11 * GIB), (62, 16, 128, 13 * GIB)],
+    ids=["4B", "12B", "27B"],
+)
+def test_gemma_3s_windows_leave_room_for_its_whole_context(layers, kv_heads, head_dim, room_bytes):
+    sizes = {"num_hidden_layers": layers, "head_dim": head_dim, "sliding_window": 1024}
+    sizes |= dict.fromkeys(["num_attention_heads", "num_key_value_heads"], kv_heads)
+    geometry = Geometry.from_config({"model_type": "gemma3", "text_config": sizes})
+    limits = plan_capacity(geometry, 2, "metal", room_bytes, EngineOptions())
+    assert limits.max_context == 131_072
+    assert 2048 < limits.pages[1] * PAGE_TOKENS < 8192
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,18 @@
 import json
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
 from mlx.utils import tree_flatten
 
+from pagefit.engine.request import Finished
 from pagefit.errors import StartupError
+from pagefit.models import families
 from pagefit.models.checkpoint import open_checkpoint
 from pagefit.models.geometry import Geometry
 from pagefit.models.loader import load_model, load_stock
 from tests.checkpoints import write_checkpoint
+from tests.engine.driver import generate, greedy, running_engine
 from tests.models.test_parity import YARN, edit_config
 
 
@@ -46,6 +50,24 @@ def refusal(folder):
 )
 def test_a_bad_config_is_refused_by_name(folder, changes, named):
     assert named in refusal(edit_config(folder, **changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"layer_types": ["linear_attention", "full_attention"]}, "'linear_attention'"),
+        ("qwen3_5", {"layer_types": ["linear_attention", *["full_attention"] * 2]}, "interval"),
+        ("qwen3_5", {"linear_num_value_heads": 3}, "3 linear value heads"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5", {"text_config": "small"}, "text_config"),
+        ("gemma2", {"hidden_activation": "relu"}, "hidden_activation"),
+        ("gemma2", {"final_logit_softcapping": 0}, "final_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+    ],
+)
+def test_what_a_family_cannot_do_is_refused_by_name(tmp_path, family, changes, named):
+    assert named in refusal(edit_config(write_checkpoint(tmp_path, family), **changes))
 
 
 @pytest.mark.parametrize(
@@ -94,6 +116,32 @@ def test_random_weights_need_only_the_config_and_repeat(folder):
     assert first.lm_head.bits == 4
     pairs = zip(tree_flatten(first.parameters()), tree_flatten(second.parameters()), strict=True)
     assert all(mx.array_equal(a, b) for (_, a), (_, b) in pairs)
+
+
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_random_weights_give_finite_logits(tmp_path, family):
+    checkpoint = open_checkpoint(str(write_checkpoint(tmp_path, family)))
+
+    def model(_):
+        return load_model(checkpoint, random_weights=True)
+
+    with running_engine(tmp_path, wrap=model) as engine:
+        assert generate(engine, greedy(list(range(40)), 3)).endings == [Finished("length")]
+
+
+def test_decay_rates_stay_in_float32(tmp_path):
+    checkpoint = open_checkpoint(str(write_checkpoint(tmp_path, "qwen3_5")))
+    layer = load_stock(checkpoint, dtype="bfloat16").layers[0].linear_attn
+    assert (layer.A_log.dtype, layer.conv1d.weight.dtype) == (mx.float32, mx.bfloat16)
+
+
+def test_the_sizes_of_qwen3_5():
+    folder = Path(__file__).parents[2] / "benchmarks/geometries/qwen3.5-4b"
+    geometry = open_checkpoint(str(folder)).geometry
+    full, recurrent = geometry.groups
+    assert full.layers == tuple(range(3, 32, 4))
+    assert geometry.page_bytes(full, 2) == 1 << 20
+    assert geometry.page_bytes(recurrent, 2) == 24 * ((2 << 20) + (48 << 10))
 
 
 def test_stop_tokens_come_from_both_files(folder):

@@ -83,6 +83,9 @@ def test_each_family_matches_through_the_kernels(tmp_path, family, kernel_gpu, c
         ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False}),
         ("qwen3", {"quantization": {"bits": 4, "group_size": 32}, "tie_word_embeddings": True}),
         ("qwen3_moe", {"quantization": {"bits": 8, "group_size": 64}}),
+        ("qwen3_5", {"rope_parameters": YARN | {"rope_theta": 500.0}, "linear_conv_kernel_dim": 2}),
+        ("qwen3_next", {"quantization": {"bits": 8, "group_size": 32}, "mlp_only_layers": [0]}),
+        ("gemma3_text", {"sliding_window": 512, "tie_word_embeddings": False}),
         ("llama", {"stored_as": mx.bfloat16}),
         ("llama", {"stored_as": mx.float16}),
     ],
@@ -94,8 +97,9 @@ def test_options_of_the_checkpoint_are_followed(tmp_path, family, overrides):
 @pytest.mark.parametrize(
     ("dtype", "bound"), [(mx.float16, 0.004), (mx.bfloat16, 0.03)], ids=dtype_id
 )
-def test_sixteen_bit_models_stay_near_float32(tmp_path, dtype, bound):
-    folder = write_checkpoint(tmp_path, hidden_size=256, stored_as=dtype)
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma3_text"])
+def test_sixteen_bit_models_stay_near_float32(tmp_path, family, dtype, bound):
+    folder = write_checkpoint(tmp_path, family, hidden_size=256, stored_as=dtype)
     for tokens, logprobs in paged_logprobs(folder, lengths=(60, 9), dtype=dtype_id(dtype)):
         expected = stock_logprobs(folder, tokens)
         centre = expected.mean(-1, keepdims=True)
@@ -119,6 +123,29 @@ def test_qwen3_moe_follows_its_rope_scaling(tmp_path):
     options = {"mlp_only_layers": [0, 1], "rope_scaling": YARN}
     moe, dense = (write_checkpoint(tmp_path / n, "qwen3_moe", **options) for n in ("moe", "dense"))
     assert_parity(moe, stock_folder=edit_config(dense, model_type="qwen3"))
+
+
+def test_a_hybrid_matches_at_the_sizes_for_which_the_rule_has_a_kernel(tmp_path, kernel_gpu):
+    heads = {f"linear_num_{part}_heads": 16 for part in ("key", "value")}
+    dims = {f"linear_{part}_head_dim": 128 for part in ("key", "value")}
+    folder = write_checkpoint(tmp_path, "qwen3_5", num_hidden_layers=2, **heads, **dims)
+    assert_parity(folder, lengths=(50, 3), new_tokens=3)
+
+
+@pytest.mark.parametrize("window", [20, 100])
+def test_gemma2_follows_its_window(tmp_path, window):
+    """mlx-lm's has none, so the peer is its layers, each given a mask of its own."""
+    folder = write_checkpoint(tmp_path, "gemma2", sliding_window=window)
+    body = load_with_mlx_lm(folder)[0].model
+    for tokens, logprobs in paged_logprobs(folder):
+        at = mx.arange(len(tokens) - 1)
+        behind = at[:, None] - at
+        hidden = body.embed_tokens(mx.array([tokens[:-1]])) * body.args.hidden_size**0.5
+        for layer, reach in zip(body.layers, (window, len(tokens)), strict=True):
+            hidden = layer(hidden, (behind >= 0) & (behind < reach))
+        cap = body.args.final_logit_softcapping
+        logits = cap * mx.tanh(body.embed_tokens.as_linear(body.norm(hidden))[0] / cap)
+        assert abs(logprobs - host(logits - mx.logsumexp(logits, -1, keepdims=True))).max() < 5e-5
 
 
 def test_greedy_tokens_match_on_smollm2():

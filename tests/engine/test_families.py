@@ -1,0 +1,96 @@
+"""What the engine holds for layers that do not keep every key: states and windows."""
+
+import mlx.core as mx
+import pytest
+
+from pagefit.attention.plan import pages_for
+from pagefit.engine import startup
+from pagefit.engine.loop import Loop
+from pagefit.engine.options import EngineOptions
+from pagefit.engine.request import Failed, Request, Sampling
+from pagefit.engine.sequence import Sequence
+from pagefit.models.checkpoint import open_checkpoint
+from pagefit.models.loader import load_model
+from tests.checkpoints import write_checkpoint
+from tests.engine.driver import generate, greedy, running_engine
+from tests.engine.test_engine import Hooked, pacing, prompt, settled  # noqa: F401
+
+REQUESTS = [Request(prompt(n), 150, Sampling(seed=n)) for n in (1, 20, 30)]
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("hybrid"), "qwen3_5", num_hidden_layers=2)
+
+
+@pytest.fixture(scope="module")
+def alone(hybrid):
+    with running_engine(hybrid, decode_concurrency=1) as engine:
+        return generate(engine, *REQUESTS).tokens
+
+
+def loop_with(folder, request, **options):
+    """An engine's loop that the test steps by hand."""
+    model = load_model(open_checkpoint(str(folder)), dtype="float32")
+    capacity, _, scheduler, runner = startup.prepare(model, EngineOptions(**options))
+    sequence = Sequence(request, capacity.max_context)
+    scheduler.add(sequence)
+    return Loop(scheduler, runner, lambda _: None), sequence
+
+
+@pytest.mark.usefixtures("pacing")
+def test_hybrids_set_aside_resume_unchanged(hybrid, alone):
+    counter = Hooked(lambda _: None)
+    with running_engine(hybrid, wrap=counter, kv_cache_tokens=320, prefill_step_size=24) as engine:
+        assert generate(engine, *REQUESTS).tokens == alone
+        assert settled(engine).pages_used == 0
+    once_each = sum(len(request.prompt) + 149 for request in REQUESTS) + 2
+    assert sum(counter.tokens_by_step) > once_each
+
+
+def test_a_slot_is_reused_after_nan(hybrid, alone):
+    def poison(paged):
+        paged._body.embed_tokens.weight[unused] = mx.nan
+        return paged
+
+    unused = min(set(range(1, 256)) - {*REQUESTS[0].prompt, *alone[0]})
+    with running_engine(hybrid, wrap=poison, decode_concurrency=1) as engine:
+        replies = generate(engine, greedy([unused] * 5, 5), REQUESTS[0])
+    assert isinstance(replies.endings[0], Failed)
+    assert replies.tokens[1] == alone[0]
+
+
+def test_a_fault_between_layers_leaves_the_slots_usable(hybrid, alone):
+    def fail_after_the_delta_layer(paged):
+        layer = paged._body.layers[1]
+        attention, calls = layer.self_attn, iter(range(10**6))
+        layer.self_attn = lambda *inputs: 1 / 0 if next(calls) == 3 else attention(*inputs)
+        return paged
+
+    with running_engine(hybrid, wrap=fail_after_the_delta_layer, decode_concurrency=1) as engine:
+        replies = generate(engine, *REQUESTS[:2])
+    assert "division" in replies.endings[0].message
+    assert replies.tokens[1] == alone[1]
+
+
+def test_a_hybrids_memory_does_not_grow_from_step_to_step(hybrid):
+    loop, _ = loop_with(hybrid, greedy(prompt(5), 100))
+    held = []
+    for _ in range(90):
+        loop.step()
+        mx.synchronize()
+        held.append(mx.get_active_memory())
+    assert max(held[60:]) <= max(held[10:40])
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text"])
+def test_sliding_layers_hold_only_their_window(tmp_path, family):
+    folder = write_checkpoint(tmp_path, family, sliding_window=50)
+    loop, sequence = loop_with(folder, greedy(prompt(900), 40), prefill_step_size=64)
+    used = []
+    while loop.busy:
+        loop.step()
+        used.append([pool.used for pool in loop.scheduler.pools])
+    full, sliding = map(max, zip(*used, strict=True))
+    assert len(sequence.tokens) == 940
+    assert (full, sliding) == (pages_for(939), 4)
