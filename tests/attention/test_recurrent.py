@@ -153,6 +153,15 @@ def test_steps_neither_copy_the_pool_nor_leave_anything_behind():
     assert peak_growth(steps) < layer.pool.states.nbytes / 3
 
 
+@pytest.mark.usefixtures("emulated")  # only a CPU promises it
+def test_a_scatter_stays_in_place_behind_a_read_that_has_not_run():
+    pool = StatePool.allocate(64, PUBLISHED, mx.float32)
+    batch = StateBatch([Span.between_slots(0, 1, 5, 9)])
+    states, tails = pool.read(batch.runs[0])
+    growth = peak_growth(lambda: pool.write(states + 1, tails, batch.destinations, None))
+    assert growth < pool.states.nbytes / 3
+
+
 @pytest.mark.parametrize("gpu_name", ["metal", "cuda"])
 def test_published_shapes_have_a_kernel(gpu_name):
     for value_heads in (16, 32, 48, 64):
