@@ -35,7 +35,7 @@ class Tokenizer:
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self.special_tokens: dict[str, int] = {t.content: i for i, t in added.items() if t.special}
-        self._special_ids = frozenset(self.special_tokens.values())
+        self.special_names = {token: name for name, token in self.special_tokens.items()}
         self._bos: int | None = pretrained.bos_token_id
         self.eos: int | None = pretrained.eos_token_id
         self._lead_in = self.encode("a", add_bos=False)
@@ -52,7 +52,12 @@ class Tokenizer:
         return tokens
 
     def is_special(self, token: int) -> bool:
-        return token in self._special_ids
+        return token in self.special_names
+
+    def last_ordinary_token(self) -> int:
+        """Added tokens do not count: tokenizers often list spare ones that the model lacks."""
+        tokens = set(self._backend.get_vocab(with_added_tokens=False).values())
+        return max(tokens - self._backend.get_added_tokens_decoder().keys(), default=0)
 
     def spell(self, token: int) -> bytes:
         """The bytes that a token adds to a text. They may be part of a character."""

@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 
 from pagefit.server.endpoint import error_response
 from pagefit.server.errors import ApiError, shorten
+from pagefit.server.metrics import CONTENT_TYPE
 from pagefit.server.openai.routes import add_openai_routes
 from pagefit.server.openai.wire import error_body
 from pagefit.server.service import Service
@@ -23,6 +24,10 @@ def create_app(service: Service) -> FastAPI:
         if failure := service.engine.failure:
             return JSONResponse({"status": "failed", "reason": failure, **stats}, 503)
         return JSONResponse({"status": "ok", **stats})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.render(), media_type=CONTENT_TYPE)
 
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)

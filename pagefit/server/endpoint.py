@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Coroutine
+from dataclasses import replace
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -19,11 +20,13 @@ from pagefit.server.service import Service
 
 KEEP_ALIVE_S = 3.0
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+Headers = dict[str, str]
+
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
 _MOST_OUTPUTS_ON_LOOP = 512
 
 log = logging.getLogger(__name__)
@@ -42,9 +45,10 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             body = await read_body(Request(scope, receive))
+            arrived_at = time.monotonic()
             job, reply = await asyncio.to_thread(self._read, body)
             del body  # megabytes, perhaps, and the reply may take minutes
-            await self._answer(job, reply, receive, send)
+            await self._answer(job, reply, arrived_at, receive, send)
         except ClientDisconnect:
             pass
         except ApiError as error:
@@ -54,21 +58,29 @@ class Endpoint:
     def _read(self, body: bytes) -> tuple[Job, Reply]:
         return self._adapter.read(parse_body(body), self._service.model)
 
-    async def _answer(self, job: Job, reply: Reply, receive: Receive, send: Send) -> None:
-        started = time.monotonic()
-        async with self._service.generate(job) as generation:
+    async def _answer(
+        self, job: Job, reply: Reply, arrived_at: float, receive: Receive, send: Send
+    ) -> None:
+        async with self._service.generate(job, arrived_at) as generation:
             log.debug("%s accepted", reply.id)
+            routes = ",".join(dict.fromkeys(generation.routes))
+            headers = {"x-request-id": reply.id, "x-pagefit-route": routes}
             respond = _stream if reply.streamed else _collect
             try:
-                await _while_connected(respond(generation, reply, send), receive)
+                await _while_connected(respond(generation, reply, headers, send), receive)
+            except ApiError as error:
+                raise replace(error, headers=error.headers | headers) from None
             finally:
+                usage = generation.usage
                 log.info(
-                    "%s %s: %d prompt tokens, %d generated, %.2f s",
+                    "%s %s: route %s, %d prompt tokens (%d cached), %d generated, %.2f s",
                     reply.id,
                     "finished" if generation.open_choice is None else "cut short",
-                    generation.usage.prompt_tokens,
-                    generation.usage.completion_tokens,
-                    time.monotonic() - started,
+                    routes,
+                    usage.prompt_tokens,
+                    usage.cached_tokens,
+                    usage.completion_tokens,
+                    time.monotonic() - arrived_at,
                 )
 
 
@@ -91,24 +103,24 @@ async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) ->
         watching.cancel()
 
 
-async def _collect(generation: Generation, reply: Reply, send: Send) -> None:
+async def _collect(generation: Generation, reply: Reply, headers: Headers, send: Send) -> None:
     outputs: list[Output] = []
     while generation.open_choice is not None:
         outputs += await generation.outputs()
-    usage, headers = generation.usage, {"x-request-id": reply.id}
+    usage = generation.usage
     response = await asyncio.to_thread(
         lambda: JSONResponse(reply.whole(outputs, usage), headers=headers)
     )
     await _send_whole(send, response)
 
 
-async def _stream(generation: Generation, reply: Reply, send: Send) -> None:
+async def _stream(generation: Generation, reply: Reply, headers: Headers, send: Send) -> None:
     async def write(events: str, *, more: bool = True) -> None:
         await send({"type": "http.response.body", "body": events.encode(), "more_body": more})
 
     opening = await asyncio.to_thread(reply.opening)
-    headers = [*_STREAM_HEADERS, (b"x-request-id", reply.id.encode())]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    raw = [(name.encode(), value.encode()) for name, value in (_STREAM_HEADERS | headers).items()]
+    await send({"type": "http.response.start", "status": 200, "headers": raw})
     await write(opening)
     try:
         while (open_choice := generation.open_choice) is not None:

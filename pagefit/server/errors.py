@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pagefit.engine.request import ContextTooLong, InvalidRequest, QueueFull, Refused
 
 _LONGEST_QUOTE = 80
+_PARAMS = {"route": "attention.route", "workspace_bytes": "attention.memory_budget"}
 
 
 @dataclass(eq=False)
@@ -37,7 +38,7 @@ def from_refusal(refusal: Refused, prompt_param: str) -> ApiError:
     message = str(refusal)
     match refusal:
         case InvalidRequest(field=name):
-            return invalid(prompt_param if name == "prompt" else name, message)
+            return invalid(prompt_param if name == "prompt" else _PARAMS.get(name, name), message)
         case ContextTooLong():
             return ApiError(message, prompt_param, "context_length_exceeded")
         case QueueFull():

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from dataclasses import replace
 
+from pagefit.attention.plan import PrefillRoute
 from pagefit.engine.engine import Engine
 from pagefit.engine.request import Event, Failed, Request, Sampling
 from pagefit.models.detokenizer import Detokenizer
@@ -11,8 +12,9 @@ from pagefit.server.choice import Choice
 from pagefit.server.doorbell import Doorbell
 from pagefit.server.errors import ApiError, unavailable
 from pagefit.server.job import Job, Output, Usage
+from pagefit.server.pace import Pace
 from pagefit.server.served_model import ServedModel
-from pagefit.server.stop_strings import StopStrings
+from pagefit.server.stops import Stops
 
 MAX_UNREAD_TOKENS = 16_384
 
@@ -27,22 +29,24 @@ class Generation:
     long. Everything else belongs to the event loop. Whoever constructs it must close it.
     """
 
-    def __init__(self, job: Job, model: ServedModel, engine: Engine, doorbell: Doorbell) -> None:
+    def __init__(
+        self, job: Job, model: ServedModel, engine: Engine, doorbell: Doorbell, pace: Pace
+    ) -> None:
         self._job = job
         self._engine = engine
         self._doorbell = doorbell
+        self._pace = pace
         self._unread: deque[tuple[int, Event]] = deque()
         self._arrived = asyncio.Event()
         self._error: ApiError | None = None
 
-        stop_tokens = _stop_tokens(job, model)
-        requests = [_request(job, index, stop_tokens) for index in range(job.choices)]
+        stops = Stops.of(job, model)
+        requests = [_request(job, index, stops.tokens) for index in range(job.choices)]
         self._choices = [
             Choice(
                 index,
                 Detokenizer(model.tokenizer, request.prompt if job.continues_prompt else ()),
-                StopStrings(job.stop_strings),
-                stop_tokens,
+                stops,
             )
             for index, request in enumerate(requests)
         ]
@@ -54,9 +58,15 @@ class Generation:
         return next((i for i, choice in enumerate(self._choices) if not choice.ended), None)
 
     @property
+    def routes(self) -> list[PrefillRoute]:
+        """One for each prompt."""
+        return [self._ticket.route(index) for index in self._job.first_choices]
+
+    @property
     def usage(self) -> Usage:
         generated = sum(choice.generated_tokens for choice in self._choices)
-        return Usage(sum(map(len, self._job.prompts)), generated)
+        cached = [self._ticket.cached_tokens(index) for index in self._job.first_choices]
+        return Usage(sum(map(len, self._job.prompts)), generated, cached)
 
     async def outputs(self) -> list[Output]:
         """Wait for at least one output. An error is raised after the outputs that preceded it."""
@@ -78,6 +88,7 @@ class Generation:
 
     def _receive(self, events: list[tuple[int, Event]]) -> None:
         """Runs on the engine's thread."""
+        self._pace.record(events)
         if len(self._unread) < MAX_UNREAD_TOKENS:
             self._unread.extend(events)
             self._doorbell.ring(self._arrived)
@@ -106,13 +117,6 @@ class Generation:
         return ApiError(message, code="generation_failed", status=500)
 
 
-def _stop_tokens(job: Job, model: ServedModel) -> frozenset[int]:
-    # Special tokens never reach the text, so a stop string that names one stops on its id.
-    special = model.tokenizer.special_tokens
-    named = job.stop_tokens | {special[stop] for stop in job.stop_strings if stop in special}
-    return named if job.ignore_eos else named | model.stop_tokens
-
-
 def _request(job: Job, index: int, stop_tokens: frozenset[int]) -> Request:
     prompt, draw = divmod(index, job.n)
     return Request(
@@ -122,6 +126,8 @@ def _request(job: Job, index: int, stop_tokens: frozenset[int]) -> Request:
         stop_tokens=stop_tokens,
         top_logprobs=job.top_logprobs,
         score_prompt=job.score_prompt,
+        route=job.route,
+        workspace_bytes=job.workspace_bytes,
     )
 
 

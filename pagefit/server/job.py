@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pagefit.engine.options import RouteChoice
 from pagefit.engine.request import Sampling, Score
 
 
@@ -22,10 +23,17 @@ class Job:
     top_logprobs: int | None = None
     score_prompt: bool = False
     continues_prompt: bool = False  # rather than starting a text of its own, as a chat reply does
+    route: RouteChoice | None = None  # None is the server's setting
+    workspace_bytes: int | None = None
 
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.n
+
+    @property
+    def first_choices(self) -> range:
+        """The index of each prompt's first choice."""
+        return range(0, self.choices, self.n)
 
 
 @dataclass(slots=True)
@@ -33,7 +41,7 @@ class Piece:
     """A token and what it adds to the text."""
 
     token: int
-    spelling: bytes | None  # None for a special token
+    spelling: bytes | None  # None for a special token or a stop token
     text: str  # the characters that it completes, up to any stop string
     score: Score | None = None
 
@@ -61,6 +69,7 @@ class End:
     index: int
     reason: Literal["stop", "length"]
     stop_string: str | None = None
+    stop_token: Piece | None = None  # it adds no text, but it has a score
 
 
 Output = PromptScores | Text | End
@@ -70,6 +79,11 @@ Output = PromptScores | Text | End
 class Usage:
     prompt_tokens: int  # each prompt once, whatever `n` is
     completion_tokens: int
+    cached_by_prompt: Sequence[int]  # the tokens that did not have to be computed
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self.cached_by_prompt)
 
 
 def text_of(pieces: Sequence[Piece]) -> str:

@@ -13,6 +13,7 @@ import uvicorn
 
 from pagefit.config import Settings
 from pagefit.engine.engine import Engine
+from pagefit.errors import StartupError
 from pagefit.models.chat import load_chat_template
 from pagefit.models.checkpoint import Checkpoint, open_checkpoint
 from pagefit.models.loader import load_model
@@ -50,7 +51,8 @@ def serve(settings: Settings, load: Callable[..., PagedModel] = load_model) -> i
         try:
             names = tuple(dict.fromkeys([settings.model, *settings.served_model_name]))
             eos = checkpoint.stop_tokens.union([] if tokenizer.eos is None else [tokenizer.eos])
-            model = ServedModel(names, tokenizer, template, eos, engine.max_context)
+            vocab_size = checkpoint.geometry.vocab_size
+            model = ServedModel(names, tokenizer, template, eos, vocab_size, engine.max_context)
             asyncio.run(_serve_http(engine, model, port))
         finally:
             _on_exit_signals(_exit_at_once)
@@ -117,9 +119,16 @@ class _HttpServer(uvicorn.Server):
 
 
 def _tokenizer(checkpoint: Checkpoint, random_weights: bool) -> Tokenizer:
+    vocab_size = checkpoint.geometry.vocab_size
     if random_weights and not has_tokenizer(checkpoint.folder):
-        return stand_in_tokenizer(checkpoint.geometry.vocab_size)
-    return load_tokenizer(checkpoint.folder)
+        return stand_in_tokenizer(vocab_size)
+    tokenizer = load_tokenizer(checkpoint.folder)
+    if (last := tokenizer.last_ordinary_token()) >= vocab_size:
+        raise StartupError(
+            f"The tokenizer in {checkpoint.folder} has ids up to {last:,}, but the model's "
+            f"vocab_size is {vocab_size:,}. Copy the tokenizer's files from the original model."
+        )
+    return tokenizer
 
 
 def _on_exit_signals(handler: Callable[[int, FrameType | None], None]) -> None:

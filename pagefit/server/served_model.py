@@ -18,6 +18,7 @@ class ServedModel:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     stop_tokens: frozenset[int]
+    vocab_size: int
     max_context: int
     loaded_at: int = field(default_factory=lambda: int(time.time()))
 
@@ -34,6 +35,12 @@ class ServedModel:
             "model_not_found",
             status=404,
         )
+
+    def check_tokens(self, tokens: Sequence[int], param: str) -> None:
+        if (token := max(tokens, default=0)) >= self.vocab_size:
+            raise invalid(
+                param, f"it has the token id {token}; the vocabulary is 0 to {self.vocab_size - 1}."
+            )
 
     def encode_prompt(self, text: str, param: str) -> list[int]:
         self._refuse_if_far_too_long(text, param)

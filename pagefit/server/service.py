@@ -10,6 +10,8 @@ from pagefit.server.doorbell import Doorbell
 from pagefit.server.errors import ApiError, from_refusal
 from pagefit.server.generation import Generation
 from pagefit.server.job import Job
+from pagefit.server.metrics import Metrics
+from pagefit.server.pace import Pace
 from pagefit.server.served_model import ServedModel
 
 
@@ -17,24 +19,28 @@ class Service:
     def __init__(self, engine: Engine, model: ServedModel) -> None:
         self.engine = engine
         self.model = model
+        self.metrics = Metrics(engine.stats)
         self._doorbell = Doorbell(asyncio.get_running_loop())
         self._open: set[Generation] = set()
 
     @asynccontextmanager
-    async def generate(self, job: Job) -> AsyncIterator[Generation]:
+    async def generate(self, job: Job, arrived_at: float) -> AsyncIterator[Generation]:
         """Run a job. However the block is left, the engine stops working on it."""
+        pace = Pace(arrived_at)
         try:
             generation = await asyncio.to_thread(
-                Generation, job, self.model, self.engine, self._doorbell
+                Generation, job, self.model, self.engine, self._doorbell, pace
             )
         except Refused as refusal:
             raise from_refusal(refusal, job.prompt_param) from None
         self._open.add(generation)
+        self.metrics.count_admitted(generation.routes)
         try:
             yield generation
         finally:
             self._open.remove(generation)
             generation.close()
+            self.metrics.count_ended(generation.usage, pace)
 
     def abort_all(self, error: ApiError) -> None:
         for generation in self._open:

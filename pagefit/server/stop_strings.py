@@ -6,44 +6,46 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from pagefit.server.job import Piece
+from pagefit.server.stops import Stops
 
 
 class StopStrings:
-    """Lets pieces through whole, so that a token's score always travels with its text."""
+    """Lets pieces through whole, so that a token's score always travels with its text.
 
-    def __init__(self, stops: Iterable[str]) -> None:
-        self._stops = sorted(set(stops) - {""})
+    Every stop string is sought in the text as the client sees it. Those that name a special token
+    are also sought with the names written in. The others are not, or "end" would stop on
+    "<|im_end|>".
+    """
+
+    def __init__(self, stops: Stops) -> None:
+        self._special_names = stops.special_names
+        self._in_text = _Search(stops.strings)
+        self._with_names = _Search(stops.mixed)
         self._held: deque[Piece] = deque()
         self._held_chars = 0
-        self._suspect = ""  # the longest end of the text that begins a stop string
         self.hit: str | None = None
 
     def push(self, piece: Piece) -> list[Piece]:
         """The pieces that are now safe to show. They are the last if `hit` has been set."""
         self._held.append(piece)
+        self._held_chars += len(piece.text)
+        name = self._special_names.get(piece.token)
+        in_text, with_names = self._in_text, self._with_names
+        in_text.feed(piece.text, shown=True)
+        with_names.feed(name or piece.text, shown=not name)
+        if in_text.hit or with_names.hit:
+            chars, self.hit = max((s.suspect_chars, s.hit) for s in (in_text, with_names) if s.hit)
+            return self._release_cut(self._held_chars - chars)
         if not piece.text:
             return []
-        self._held_chars += len(piece.text)
-        window = self._suspect + piece.text
-        if hits := [(window.find(stop), stop) for stop in self._stops if stop in window]:
-            start, self.hit = min(hits)
-            return self._release_cut(self._held_chars - len(window) + start)
-        self._suspect = self._longest_beginning(window)
-        return self._release(self._held_chars - len(self._suspect))
+        suspect_chars = max(in_text.suspect_chars, with_names.suspect_chars)
+        return self._release(self._held_chars - suspect_chars)
 
     def flush(self) -> list[Piece]:
         """The text has ended, so whatever was held was a near miss."""
         pieces = list(self._held)
         self._held.clear()
         return pieces
-
-    def _longest_beginning(self, window: str) -> str:
-        for start in range(len(window) if self._stops else 0):
-            tail = window[start:]
-            nearest = bisect_left(self._stops, tail)
-            if nearest < len(self._stops) and self._stops[nearest].startswith(tail):
-                return tail
-        return ""
 
     def _release(self, chars: int) -> list[Piece]:
         """The whole pieces within `chars`. One without text goes with the text that follows it."""
@@ -66,3 +68,34 @@ class StopStrings:
             chars -= len(piece.text)
         self._held.clear()
         return pieces
+
+
+class _Search:
+    """Follows a growing text, and keeps the end of it that is a stop string or may become one."""
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self._stops = sorted(set(stops) - {""})
+        self._suspect = ""
+        self._shown: list[bool] = []  # for each character of the suspect
+        self.suspect_chars = 0  # those that the client would see
+        self.hit: str | None = None
+
+    def feed(self, text: str, *, shown: bool) -> None:
+        if not (self._stops and text):
+            return
+        window = self._suspect + text
+        if hits := [(window.find(stop), stop) for stop in self._stops if stop in window]:
+            start, self.hit = min(hits)
+        else:
+            start = self._earliest_beginning(window)
+        self._suspect = window[start:]
+        self._shown = (self._shown + [shown] * len(text))[start:]
+        self.suspect_chars = sum(self._shown)
+
+    def _earliest_beginning(self, window: str) -> int:
+        for start in range(len(window)):
+            tail = window[start:]
+            nearest = bisect_left(self._stops, tail)
+            if nearest < len(self._stops) and self._stops[nearest].startswith(tail):
+                return start
+        return len(window)

@@ -26,6 +26,14 @@ def test_an_id_past_the_tokenizers_vocabulary_has_no_bytes(tmp_path):
     assert load_tokenizer(write_byte_level(tmp_path)).spell(9999) == b""
 
 
+def test_added_tokens_are_not_ordinary(tmp_path):
+    tokenizer = load_tokenizer(write_byte_level(tmp_path))
+    [last] = tokenizer.encode(" world", add_bos=False)
+    tokenizer.pretrained.add_tokens(["<spare>"])
+    assert tokenizer.encode("<spare>", add_bos=False) == [last + 1]
+    assert tokenizer.last_ordinary_token() == last
+
+
 def test_a_missing_tokenizer_stops_start_up(tmp_path):
     with pytest.raises(StartupError, match=r"no tokenizer\.json"):
         load_tokenizer(tmp_path)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer
 
 from tests.checkpoints import write_checkpoint
@@ -56,6 +57,15 @@ def error_of(response: httpx.Response, status: int = 400) -> openai.types.ErrorO
     error = response.json()["error"]
     assert set(error) == {"message", "type", "param", "code"}
     return openai.types.ErrorObject.model_validate(error, strict=True)
+
+
+def samples_of(exposition: str) -> dict[str, float]:
+    """Each sample under its name, followed by a colon and its label if it has one."""
+    return {
+        ":".join([sample.name, *sample.labels.values()]): sample.value
+        for family in text_string_to_metric_families(exposition)
+        for sample in family.samples
+    }
 
 
 class Server:
@@ -130,6 +140,14 @@ class Server:
     def health(self) -> dict:
         return self.http.get("/health").json()
 
+    def metrics(self) -> dict[str, float]:
+        return samples_of(self.http.get("/metrics").text)
+
+    def log_line(self, response: httpx.Response) -> str:
+        """It is written as the request ends, which may be after the client has its reply."""
+        line = rf"{response.headers['x-request-id']} (finished|cut short).*"
+        return wait_until(lambda: re.search(line, self.log))[0]
+
     def is_idle(self) -> bool:
         health = self.health()
         return health["running"] == health["waiting"] == health["pages_used"] == 0
@@ -163,6 +181,14 @@ class ScriptedServer(Server):
         before = self.log.count("accepted")
         yield
         wait_until(lambda: self.log.count("accepted") == before + count)
+
+    def together(self, pool, calls) -> list:
+        """Hold the engine until every call has reached it, so that they share their steps."""
+        self.direct(pause_at=1)
+        with self.accepting(len(calls)):
+            futures = [pool.submit(call) for call in calls]
+        self.resume()
+        return [future.result() for future in futures]
 
     def wait_for_pause(self) -> None:
         wait_until((self._folder / "paused").exists)

@@ -61,6 +61,13 @@ def user(content):
         (CHAT, {"logit_bias": {"-1": 1}}, "logit_bias"),
         (CHAT, {"logit_bias": {"5": 101}}, "logit_bias.5"),
         (CHAT, {"model": 4}, "model"),
+        (CHAT, {"stop_token_ids": [1, VOCAB_SIZE]}, "stop_token_ids"),
+        (CHAT, {"attention": "tiled"}, "attention"),
+        (CHAT, {"attention": {"route": "fast"}}, "attention.route"),
+        *(
+            (CHAT, {"attention": {"memory_budget": budget}}, "attention.memory_budget")
+            for budget in ("plenty", "70%", "0MiB", -1, 1.5, True)
+        ),
         (COMPLETIONS, {"prompt": None}, "prompt"),
         (COMPLETIONS, {"prompt": []}, "prompt"),
         (COMPLETIONS, {"prompt": [[]]}, "prompt"),
@@ -90,7 +97,6 @@ def test_a_bad_field_is_named(server, route, fields, param):
         (CHAT, "web_search_options", {}),
         (CHAT, "reasoning_effort", "low"),
         (CHAT, "chat_template_kwargs", {"enable_thinking": False}),
-        (CHAT, "attention", {"route": "tiled"}),
         (CHAT, "echo", True),
         (COMPLETIONS, "suffix", "end"),
         (COMPLETIONS, "best_of", 3),
@@ -113,8 +119,9 @@ def test_a_parameter_that_would_change_the_answer_is_refused(server, route, name
         {"tools": TOOLS, "tool_choice": "none"},
         {"response_format": {"type": "text"}, "best_of": 1, "suffix": "", "typical_p": 1.0},
         {"max_tokens": 8.0, "top_k": -1, "logprobs": False, "logit_bias": {}, "stop": []},
+        {"attention": {"route": None, "memory_budget": None}},
     ],
-    ids=["nulls", "unknown", "no tools", "tools off", "neutral", "spellings"],
+    ids=["nulls", "unknown", "no tools", "tools off", "neutral", "spellings", "no route"],
 )
 @pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
 def test_harmless_fields_change_nothing(server, route, harmless):

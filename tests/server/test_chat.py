@@ -23,7 +23,7 @@ def test_a_reply_has_the_shape_of_openais(server):
     assert (choice.logprobs, reply.model) == (None, MODEL)
     assert response.headers["x-request-id"] == reply.id
     prompt_tokens = len(server.encode("<s><turn>user\nHi<turn>assistant:"))  # one start token
-    assert reply.usage.to_dict() == {
+    assert reply.usage.model_dump(exclude_unset=True, exclude={"prompt_tokens_details"}) == {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": 3,
         "total_tokens": prompt_tokens + 3,
@@ -50,7 +50,8 @@ def test_streamed_usage_comes_last_in_a_chunk_of_its_own(server):
         server.post(CHAT, stream=True, stream_options={"include_usage": True})
     )
     assert all(chunk["usage"] is None for chunk in others)
-    assert (last["choices"], last["usage"]) == ([], server.post(CHAT).json()["usage"])
+    assert last["choices"] == []
+    assert last["usage"]["total_tokens"] == server.chat().usage.total_tokens
 
 
 def test_the_clients_stream_helper_rebuilds_every_choice(server):
@@ -123,6 +124,25 @@ def test_stop_strings_are_obeyed(server, said, stop, text):
     assert streamed_text(server, stop=stop) == text
 
 
+@pytest.mark.parametrize(
+    ("said", "stop", "text"),
+    [
+        ("a<turn>user b", "<turn>user", "a"),
+        ("Hello<turn>b", "lo<turn>", "Hel"),
+        ("a<turn><s>b", "<turn><s>", "a"),
+        ("a.", ".</s>", "a"),
+        ("user <turn>use<turn>", "<turn>user", "user use"),
+        ("a<turn>b", ["turn", "<turn>user"], "ab"),
+        ("-a<turn>b", ["ab", "<turn>user"], "-"),
+    ],
+    ids=["first", "last", "two", "end of sequence", "near miss", "part of a name", "across"],
+)
+def test_a_stop_string_may_mix_special_tokens_with_text(server, said, stop, text):
+    server.will_say(said)
+    assert server.chat(stop=stop).choices[0].message.content == text
+    assert streamed_text(server, stop=stop) == text
+
+
 def test_a_stop_string_on_the_last_allowed_token_ends_with_stop(server):
     server.will_say("ab.c")
     reply = server.chat(stop=".", max_tokens=3)
@@ -179,7 +199,7 @@ def test_an_impossible_token_has_a_finite_logprob(server):
 def test_content_parts_and_the_developer_role_read_as_their_plain_forms(server):
     def scores(messages):
         reply = server.chat(messages, max_tokens=1, logprobs=True, top_logprobs=5, seed=0)
-        return reply.usage, reply.choices[0].logprobs
+        return reply.usage.total_tokens, reply.choices[0].logprobs
 
     parts = [{"type": "text", "text": "Hello"}, {"type": "text", "text": " world"}]
     elaborate = [

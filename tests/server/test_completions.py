@@ -12,7 +12,8 @@ def test_a_completion_has_the_shape_of_openais(server):
     reply = Completion.model_validate(server.post(COMPLETIONS, logprobs=1).json(), strict=True)
     [choice] = reply.choices
     assert (choice.text, choice.finish_reason) == (" world", "stop")
-    assert (choice.logprobs.tokens, choice.logprobs.text_offset) == ([" world"], [len("Say:")])
+    assert choice.logprobs.tokens == [" world", "</s>"]
+    assert choice.logprobs.text_offset == [len("Say:"), len("Say: world")]
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (5, 2)
 
 
@@ -72,9 +73,22 @@ def test_an_echo_places_every_token_in_the_text(server):
         ("bytes:\\xa9", 11),
         (":", 12),
         (" world", 13),
+        ("</s>", 19),
     ]
     assert choice.logprobs.token_logprobs[0] is choice.logprobs.top_logprobs[0] is None
     assert choice.logprobs.top_logprobs[1] == {"Hello": choice.logprobs.token_logprobs[1]}
+
+
+@pytest.mark.parametrize(("said", "label"), [("", "</s>"), ("x", "x")])
+def test_a_stop_token_has_an_entry_and_no_text(server, said, label):
+    """lm-evaluation-harness drops the last entry unseen, taking it for the generated token's."""
+    server.will_say(said, only_possible=True)
+    stops = {"stop_token_ids": server.encode("x")}
+    reply = server.complete(echo=True, logprobs=1, max_tokens=1, extra_body=stops)
+    [choice] = reply.choices
+    assert (choice.text, choice.finish_reason) == ("Say:", "stop")
+    assert len(choice.logprobs.token_logprobs) == reply.usage.total_tokens
+    assert choice.logprobs.top_logprobs[-1] == {label: 0}
 
 
 def test_scoring_a_text_gives_the_logprobs_that_it_was_generated_with(server):

@@ -20,15 +20,6 @@ def tokens(server, prompt="Say:", **options):
     return tuple(reply.choices[0].logprobs.tokens)
 
 
-def together(server, pool, calls):
-    """Hold the engine until every call has reached it, so that they share their steps."""
-    server.direct(pause_at=1)
-    with server.accepting(len(calls)):
-        futures = [pool.submit(call) for call in calls]
-    server.resume()
-    return [future.result() for future in futures]
-
-
 def leave(server, connection):
     """Close the connection, and return when the server has acted on that."""
     seen = server.log.count("cut short")
@@ -42,14 +33,14 @@ def test_sixteen_parallel_replies_are_what_they_would_be_alone(server, pool):
     calls = [lambda prompt=prompt: tokens(server, prompt, temperature=0) for prompt in prompts]
     alone = [call() for call in calls]
     assert len(set(alone)) == 16
-    assert together(server, pool, calls) == alone
+    assert server.together(pool, calls) == alone
 
 
 @pytest.mark.parametrize("seed", [0, -1, 2**63])
 def test_a_seed_repeats_alone_and_in_a_crowd_and_no_seed_does_not(server, pool, seed):
     alone = tokens(server, seed=seed, temperature=2)
     calls = [lambda s=s: tokens(server, seed=s, temperature=2) for s in (None, seed, None, seed, 7)]
-    first, seeded, second, again, other = together(server, pool, calls)
+    first, seeded, second, again, other = server.together(pool, calls)
     assert seeded == again == alone
     assert len({first, second, other, alone}) == 4
 

@@ -11,6 +11,7 @@ import pytest
 from pagefit.errors import StartupError
 from pagefit.server.address import announcement, claim_port, open_port
 from tests.checkpoints import write_checkpoint
+from tests.models.toy_tokenizers import write_byte_level
 from tests.server.harness import (
     CHAT,
     COMPLETIONS,
@@ -30,6 +31,13 @@ def test_a_port_in_use_is_one_line_before_the_model_is_looked_at(tmp_path):
             assert server.exit_status() == 1
     [line] = server.log.splitlines()
     assert f"Port {port} is already in use" in line
+
+
+def test_a_tokenizer_too_large_for_the_model_is_one_line(tmp_path):
+    with Server(tmp_path, write_byte_level(write_checkpoint(tmp_path, vocab_size=267))) as server:
+        assert server.exit_status() == 1
+    [line] = server.log.splitlines()
+    assert "ids up to 267, but the model's vocab_size is 267" in line
 
 
 def test_a_port_is_held_while_the_model_loads():

@@ -65,7 +65,7 @@ def read_chat(body: Json, model: ServedModel) -> tuple[Job, Reply]:
         raise invalid("top_logprobs", "it needs logprobs to be true.")
     messages = [_message(given, f"messages[{i}]") for i, given in enumerate(fields.messages)]
     job = replace(
-        fields.job([model.encode_chat(messages, "messages")], "messages"),
+        fields.job([model.encode_chat(messages, "messages")], "messages", model),
         top_logprobs=fields.top_logprobs if fields.logprobs else None,
     )
     return job, ChatReply(fields, name, model.tokenizer)

@@ -69,7 +69,7 @@ def read_completion(body: Json, model: ServedModel) -> tuple[Job, Reply]:
     refuse_unsupported(body, {"top_logprobs": (0,)})
     prompts = [Prompt(given, model) for given in _prompts(fields.prompt, fields.n)]
     job = replace(
-        fields.job([prompt.tokens for prompt in prompts], "prompt"),
+        fields.job([prompt.tokens for prompt in prompts], "prompt", model),
         top_logprobs=fields.logprobs,
         score_prompt=fields.echo and fields.logprobs is not None,
         continues_prompt=True,
@@ -137,18 +137,23 @@ class CompletionReply(OpenAIReply):
         index, prompt = output.index, self._prompts[output.index]
         match output:
             case Text():
-                text = text_of(output.pieces)
-                if not self._scored:
-                    return _choice(index, text)
-                offset = len(prompt.text) + self._generated_chars[index]
-                self._generated_chars[index] += len(text)
-                return _choice(index, text, self._logprobs(output.pieces, offset))
+                return self._generated(index, output.pieces)
             case PromptScores():
                 scored = zip(prompt.pieces, [None, *output.scores], strict=True)
                 pieces = [replace(piece, score=score) for piece, score in scored]
                 return _choice(index, prompt.text, self._logprobs(pieces, 0))
             case End():
-                return _choice(index, "", finish_reason=output.reason)
+                # Evaluation harnesses count on an entry for every token that usage counts.
+                last = [output.stop_token] if output.stop_token else []
+                return self._generated(index, last, output.reason)
+
+    def _generated(self, index: int, pieces: Sequence[Piece], reason: str | None = None) -> Json:
+        text = text_of(pieces)
+        if not (self._scored and pieces):
+            return _choice(index, text, None, reason)
+        offset = len(self._prompts[index].text) + self._generated_chars[index]
+        self._generated_chars[index] += len(text)
+        return _choice(index, text, self._logprobs(pieces, offset), reason)
 
     def _empty_choice(self, index: int) -> Json:
         return _choice(index, "")

@@ -5,11 +5,14 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from pagefit.engine.options import RouteChoice
 from pagefit.engine.request import Sampling
 from pagefit.server.adapter import Json
 from pagefit.server.body import field_name
 from pagefit.server.errors import ApiError, invalid, missing, shorten
 from pagefit.server.job import Job
+from pagefit.server.served_model import ServedModel
+from pagefit.sizes import parse_size
 
 MAX_N = 128
 MAX_TOP_LOGPROBS = 20
@@ -21,6 +24,10 @@ MAX_BIASED_TOKENS = 16_384
 def _whole_number(value: Any) -> Any:
     """Some languages have no way to write 100 but 100.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _size(value: Any) -> Any:
+    return parse_size(value) if isinstance(value, str) else _whole_number(value)
 
 
 def _listed(value: Any) -> Any:
@@ -70,10 +77,27 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
+class AttentionFields(Fields):
+    """These fields are our own, so an unknown one is a slip and not another server's dialect."""
+
+    model_config = ConfigDict(extra="allow")
+
+    route: RouteChoice | None = None
+    memory_budget: Annotated[int, Field(gt=0), BeforeValidator(_size)] | None = None
+
+    @model_validator(mode="after")
+    def _refuse_unknown(self) -> Self:
+        if self.model_extra:
+            unknown = shorten(", ".join(f"'{name}'" for name in self.model_extra))
+            raise ValueError(f"it takes 'route' and 'memory_budget', not {unknown}")
+        return self
+
+
 class GenerationFields(Fields):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions.model_construct()
+    attention: AttentionFields = AttentionFields.model_construct()
     n: Integer = Field(1, ge=1, le=MAX_N)
     max_tokens: Integer | None = Field(None, ge=1)
     max_completion_tokens: Integer | None = Field(None, ge=1)
@@ -92,7 +116,8 @@ class GenerationFields(Fields):
     logit_bias: Annotated[dict[str, _Bias], BeforeValidator(_token_keys)] = {}
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
 
-    def job(self, prompts: Sequence[Sequence[int]], prompt_param: str) -> Job:
+    def job(self, prompts: Sequence[Sequence[int]], prompt_param: str, model: ServedModel) -> Job:
+        model.check_tokens(self.stop_token_ids, "stop_token_ids")
         return Job(
             prompts=prompts,
             prompt_param=prompt_param,
@@ -112,6 +137,8 @@ class GenerationFields(Fields):
             stop_strings=self.stop,
             stop_tokens=frozenset(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
+            route=self.attention.route,
+            workspace_bytes=self.attention.memory_budget,
         )
 
 

@@ -107,7 +107,6 @@ _MODEL: NeutralValues = {
     "adapters": _EMPTY,
     "lora": _EMPTY,
     "lora_path": _EMPTY,
-    "attention": _EMPTY,
 }
 
 _NEUTRAL = {**_OPENAI, **_TEMPLATES, **_GUIDED_DECODING, **_SAMPLING, **_OUTPUT, **_MODEL}

@@ -1,0 +1,85 @@
+"""What /metrics reports. Nothing here runs for each token."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from pagefit.attention.plan import PrefillRoute
+from pagefit.engine.engine import Stats
+from pagefit.server.job import Usage
+from pagefit.server.pace import Pace
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_FIRST_TOKEN_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_PER_TOKEN_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
+
+
+class Metrics:
+    def __init__(self, stats: Callable[[], Stats]) -> None:
+        self._registry = CollectorRegistry()
+        self._registry.register(_EngineCollector(stats))
+        counter = partial(Counter, namespace="pagefit", registry=self._registry)
+        histogram = partial(Histogram, namespace="pagefit", registry=self._registry)
+
+        self._routes = counter("prefill_route", "Prompts admitted, by route.", ["route"])
+        for route in get_args(PrefillRoute):
+            self._routes.labels(route)
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
+        self._cached_tokens = counter("prompt_tokens_cached", "Prompt tokens found in the cache.")
+        self._cache_hits = counter("prefix_cache_hits", "Prompts with a prefix in the cache.")
+        self._generated_tokens = counter("generated_tokens", "Tokens generated.")
+        self._first_token = histogram(
+            "time_to_first_token_seconds",
+            "From a request's arrival to its first token.",
+            buckets=_FIRST_TOKEN_BUCKETS_S,
+        )
+        self._per_token = histogram(
+            "time_per_output_token_seconds",
+            "A request's mean time for each token after the first.",
+            buckets=_PER_TOKEN_BUCKETS_S,
+        )
+
+    def count_admitted(self, routes: Iterable[PrefillRoute]) -> None:
+        for route in routes:
+            self._routes.labels(route).inc()
+
+    def count_ended(self, usage: Usage, pace: Pace) -> None:
+        self._prompt_tokens.inc(usage.prompt_tokens)
+        self._cached_tokens.inc(usage.cached_tokens)
+        self._cache_hits.inc(sum(map(bool, usage.cached_by_prompt)))
+        self._generated_tokens.inc(usage.completion_tokens)
+        if (seconds := pace.first_token_s) is not None:
+            self._first_token.observe(seconds)
+        if (seconds := pace.per_token_s) is not None:
+            self._per_token.observe(seconds)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class _EngineCollector(Collector):
+    """Reads the engine's figures once for each scrape, so that they belong to the same step."""
+
+    def __init__(self, stats: Callable[[], Stats]) -> None:
+        self._stats = stats
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._stats()
+        for name, meaning, value in (
+            ("memory_budget_bytes", "The budget for every array.", stats.memory_budget_bytes),
+            ("memory_peak_bytes", "The allocator's measured peak.", stats.peak_memory_bytes),
+            ("kv_pages_used", "Pages held by live requests.", stats.pages_used),
+            ("kv_pages_cached", "Pages held by the prefix cache alone.", stats.pages_cached),
+            ("kv_pages", "Pages in the pool.", stats.pages_total),
+            ("requests_running", "Choices being computed.", stats.running),
+            ("requests_waiting", "Choices in the queue.", stats.waiting),
+        ):
+            yield GaugeMetricFamily(f"pagefit_{name}", meaning, value)
+        yield CounterMetricFamily(
+            "pagefit_requests_set_aside", "Times that a choice gave up its pages.", stats.set_aside
+        )

@@ -1,0 +1,86 @@
+"""What the server asks of the engine and what it passes on, with a stand-in for the engine."""
+
+import asyncio
+import logging
+
+import httpx
+import pytest
+
+from pagefit.engine.engine import Stats
+from pagefit.engine.request import Finished, InvalidRequest
+from pagefit.models.chat import load_chat_template
+from pagefit.models.tokenizer import stand_in_tokenizer
+from pagefit.server.app import create_app
+from pagefit.server.served_model import ServedModel
+from pagefit.server.service import Service
+from tests.server.harness import CHAT, COMPLETIONS, HI, chunks_of, error_of, samples_of
+
+
+class StandIn:
+    """An engine, and its own ticket. It ends every request at once."""
+
+    failure = None
+    stats = Stats
+
+    def __init__(self, routes=("tiled",), cached=(0,), refusal=None):
+        self.route, self.cached_tokens = routes.__getitem__, cached.__getitem__
+        self._refusal = refusal
+
+    def submit(self, requests, listener):
+        if self._refusal:
+            raise self._refusal
+        self.requests = requests
+        listener([(index, Finished("length")) for index in range(len(requests))])
+        return self
+
+    def cancel(self, index=None):
+        pass
+
+    def post(self, path, **fields):
+        """The reply. What /metrics says after it is left in `samples`."""
+        return asyncio.run(self._post(path, {"messages": HI, "prompt": "Say:", **fields}))
+
+    async def _post(self, path, body):
+        tokenizer = stand_in_tokenizer(256)
+        model = ServedModel(("m",), tokenizer, load_chat_template(tokenizer), frozenset(), 256, 99)
+        transport = httpx.ASGITransport(create_app(Service(self, model)))
+        async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
+            response = await http.post(path, json=body)
+            self.samples = samples_of((await http.get("/metrics")).text)
+        return response
+
+
+@pytest.mark.parametrize("budget", ["256MiB", "268435456", 2**28, 2.0**28])
+def test_a_memory_budget_reaches_the_engine_in_bytes(budget):
+    engine = StandIn()
+    engine.post(CHAT, n=2, attention={"memory_budget": budget})
+    assert [(r.workspace_bytes, r.route) for r in engine.requests] == [(2**28, None)] * 2
+
+
+def test_a_refused_memory_budget_is_named_as_the_client_wrote_it():
+    engine = StandIn(refusal=InvalidRequest("workspace_bytes", "Too little."))
+    assert error_of(engine.post(CHAT)).param == "attention.memory_budget"
+
+
+def test_prompts_on_different_routes_name_each_route_once():
+    engine = StandIn(routes=["tiled", "composed", "tiled"], cached=[0] * 3)
+    response = engine.post(COMPLETIONS, prompt=["a", "b", "c"])
+    assert response.headers["x-pagefit-route"] == "tiled,composed"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+def test_usage_reports_cached_tokens(path, stream):
+    response = StandIn(cached=[3]).post(path, stream=stream, stream_options={"include_usage": True})
+    last = chunks_of(response)[-1] if stream else response.json()
+    assert last["usage"]["prompt_tokens_details"] == {"cached_tokens": 3}
+
+
+def test_cached_tokens_are_those_of_each_prompts_first_choice(caplog):
+    caplog.set_level(logging.INFO, "pagefit")
+    engine = StandIn(routes=["tiled"] * 6, cached=[2, 7, 0, 7, 3, 7])
+    usage = engine.post(COMPLETIONS, prompt=["8 tokens"] * 3, n=2).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 5
+    assert "24 prompt tokens (5 cached)" in caplog.text
+    assert engine.samples["pagefit_prompt_tokens_cached_total"] == 5
+    assert engine.samples["pagefit_prefix_cache_hits_total"] == 2

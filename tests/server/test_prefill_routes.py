@@ -1,0 +1,80 @@
+"""A request's `attention` field, the server's default route, and the header that reports it."""
+
+from functools import partial
+
+import pytest
+
+from tests.gpus import REAL_GPU
+from tests.server.harness import CHAT, COMPLETIONS, Server, error_of, write_model
+
+PROMPT = "A prompt of more than one chunk, so that later queries read earlier pages. " * 2
+
+
+def greedy(server, prompt=PROMPT, **attention):
+    """The route that was taken, and the tokens that came of it."""
+    fields = {"temperature": 0, "logprobs": 0, "ignore_eos": True, "attention": attention}
+    response = server.post(COMPLETIONS, prompt=prompt, **fields)
+    return response.headers["x-pagefit-route"], response.json()["choices"][0]["logprobs"]["tokens"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+@pytest.mark.parametrize("route", ["composed", "tiled"])
+def test_the_header_and_the_log_name_a_forced_route(server, route, path, stream):
+    response = server.post(path, attention={"route": route}, stream=stream, n=2)
+    assert response.headers["x-pagefit-route"] == route
+    assert f"route {route}, " in server.log_line(response)
+
+
+def test_a_reply_that_failed_names_its_route(server):
+    server.direct(raise_at=1)
+    response = server.post(CHAT, attention={"route": "tiled"})
+    assert (response.status_code, response.headers["x-pagefit-route"]) == (500, "tiled")
+
+
+def test_every_route_gives_the_same_text(server):
+    _, tokens = greedy(server, route="tiled")
+    assert greedy(server, route="composed") == ("composed", tokens)
+    assert greedy(server, route="auto")[1] == tokens
+
+
+def test_requests_on_different_routes_share_steps_and_are_answered_as_alone(server, pool):
+    calls = [
+        partial(greedy, server, f"{i} {PROMPT[: 11 + 9 * i]}", route=route)
+        for i, route in enumerate(["composed", "tiled"] * 3)
+    ]
+    in_a_crowd = server.together(pool, calls)
+    assert in_a_crowd == [call() for call in calls]
+    assert len({tuple(tokens) for _, tokens in in_a_crowd}) == len(calls)
+
+
+def test_the_flag_sets_the_default_and_a_request_overrides_it(tmp_path):
+    with Server(tmp_path, write_model(tmp_path), "--prefill-route", "tiled") as server:
+        assert greedy(server.ready())[0] == "tiled"
+        assert greedy(server, route="composed")[0] == "composed"
+        assert greedy(server)[0] == "tiled"
+
+
+# On a GPU it is the tiny model's float32 that rules the kernel out.
+CAUSE = "float32" if REAL_GPU else "CPU"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_forced_route_that_cannot_run_is_refused_with_the_cause(server, stream):
+    error = error_of(server.post(CHAT, attention={"route": "fused"}, stream=stream))
+    assert error.param == "attention.route"
+    assert CAUSE in error.message
+
+
+def test_a_default_route_that_cannot_run_is_one_line_at_start_up(tmp_path):
+    with Server(tmp_path, write_model(tmp_path), "--prefill-route", "fused") as server:
+        assert server.exit_status() == 1
+    [line] = server.log.splitlines()
+    assert "--prefill-route fused" in line
+    assert CAUSE in line
+
+
+def test_unknown_keys_are_all_named(server):
+    error = error_of(server.post(CHAT, attention={"rout": "tiled", "route": "auto", "budget": 1}))
+    assert error.param == "attention"
+    assert "'rout', 'budget'" in error.message
