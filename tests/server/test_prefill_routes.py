@@ -33,18 +33,20 @@ def test_a_reply_that_failed_names_its_route(server):
 
 
 def test_every_route_gives_the_same_text(server):
-    _, tokens = greedy(server, route="tiled")
-    assert greedy(server, route="composed") == ("composed", tokens)
-    assert greedy(server, route="auto")[1] == tokens
+    _, tokens = greedy(server, route="auto")
+    for route in ("composed", "tiled"):
+        assert greedy(server, route=route) == (route, tokens)
 
 
 def test_requests_on_different_routes_share_steps_and_are_answered_as_alone(server, pool):
+    routes = ["composed", "tiled"] * 3
     calls = [
         partial(greedy, server, f"{i} {PROMPT[: 11 + 9 * i]}", route=route)
-        for i, route in enumerate(["composed", "tiled"] * 3)
+        for i, route in enumerate(routes)
     ]
     in_a_crowd = server.together(pool, calls)
     assert in_a_crowd == [call() for call in calls]
+    assert [route for route, _ in in_a_crowd] == routes
     assert len({tuple(tokens) for _, tokens in in_a_crowd}) == len(calls)
 
 

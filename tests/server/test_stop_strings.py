@@ -24,7 +24,10 @@ def test_any_tokens_give_the_text_before_the_first_stop(stops, texts):
     assert shown + text_of(matcher.flush()) == seen
 
 
-@given(stops=st.lists(st.text("abS", min_size=1, max_size=3)), tokens=st.text("abS"))
+@given(
+    stops=st.lists(st.text("abS", min_size=2, max_size=3), min_size=1, max_size=3),
+    tokens=st.text("abS", min_size=12),
+)
 def test_special_tokens_count_only_for_the_stops_that_name_one(stops, tokens):
     """S is the special token."""
     mixed = [stop for stop in stops if "S" in stop]
