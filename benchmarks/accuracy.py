@@ -17,7 +17,7 @@ import mlx_lm
 import numpy as np
 
 from benchmarks.cpu import MODEL
-from pagefit.attention import decode, device
+from pagefit.attention import decode, device, fused
 from pagefit.engine.engine import Engine
 from pagefit.engine.options import EngineOptions
 from pagefit.engine.request import Request, Sampling
@@ -52,24 +52,27 @@ def record(file: str) -> None:
 def kernels(file: str) -> None:
     arrays, gpu = mx.load(file), device.current_gpu()
     print("Relative L2 against float64, worst layer, and that of rounding the exact answer")
-    for dtype in (mx.float16, mx.bfloat16, mx.float32):
+    cases = [(decode, 8, dtype) for dtype in (mx.float16, mx.bfloat16, mx.float32)]
+    cases += [(fused, QUERIES, dtype) for dtype in (mx.float16, mx.bfloat16) if gpu]
+    for route, queries, dtype in cases:
         errors = []
         for index in LAYERS:
             q, k, v = (arrays[f"{name}{index}"].astype(dtype) for name in "qkv")
-            problem = Problem([q[-8:]], [k], [v])
+            problem = Problem([q[-queries:]], [k], [v])
             kv, spans = problem.paged()
-            output = decode.attend(problem.queries, kv, problem.batch(spans), problem.scoring, gpu)
+            output = route.attend(problem.queries, kv, problem.batch(spans), problem.scoring, gpu)
             exact = problem.reference()
             rounded = mx.array(exact.astype(np.float32)).astype(dtype)
             errors.append([relative_l2(host(array), exact) for array in (output, rounded)])
-        print(f"decode {dtype_id(dtype):9}", *(f"{error:.2e}" for error in max(errors)))
+        name = route.__name__.rpartition(".")[2]
+        print(f"{name:6} {dtype_id(dtype):9}", *(f"{error:.2e}" for error in max(errors)))
 
 
 def engine(folder: str) -> None:
     checkpoint = open_checkpoint(folder, weights=False)
     random = np.random.default_rng(0)
     prompts = [random.integers(256, size=length).tolist() for length in (2500, 700, 33, 5)]
-    running = Engine(lambda: load_model(checkpoint, random_weights=True), EngineOptions(4096))
+    running = Engine(lambda: load_model(checkpoint, random_weights=True), EngineOptions(max_context=4096))
     running.start()
     replies = generate(
         running, *(Request(p, 16, Sampling(seed=0), top_logprobs=20) for p in prompts)

@@ -76,7 +76,8 @@ def test_served_names_come_as_each_source_writes_a_list(load):
 
 def test_every_engine_option_is_a_setting_that_reaches_the_engine(load):
     values = {field.name: n for n, field in enumerate(dataclasses.fields(EngineOptions), start=1)}
-    file = "\n".join(f"{name} = {value}" for name, value in values.items())
+    values |= {"prefill_route": "tiled"}
+    file = "\n".join(f"{name} = {value!r}" for name, value in values.items())
     assert load(file=file).engine_options() == EngineOptions(**values)
 
 

@@ -180,13 +180,14 @@ def _scoring(
         raise ValueError(f"window_size must be positive or -1, not {window_size}.")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be positive or None, not {softcap}.")
+    for name, array in (("mask", mask), ("sinks", sinks)):
+        if isinstance(array, mx.array) and mx.result_type(array, q) != q.dtype:
+            raise ValueError(f"{name} is {array.dtype}, which does not promote to {q.dtype}.")
     if isinstance(mask, mx.array):
         shape = (*q.shape[:3], k.shape[2])
         sizes = zip(mask.shape[::-1], shape[::-1], strict=False)
         if mask.ndim > 4 or any(given not in (1, wanted) for given, wanted in sizes):
             raise ValueError(f"A mask of shape {mask.shape} does not broadcast to {shape}.")
-        if mx.result_type(mask, q) != q.dtype:
-            raise ValueError(f"A mask of {mask.dtype} does not promote to {q.dtype}.")
         mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
         mask = mask if mask.dtype == mx.bool_ else mask.astype(q.dtype)
     elif mask not in (None, "causal"):

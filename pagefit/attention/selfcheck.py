@@ -11,9 +11,9 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from pagefit.attention import decode, fused, tiled
+from pagefit.attention import decode, fused, recurrent, tiled
 from pagefit.attention.batch import Batch
-from pagefit.attention.plan import PAGE_TOKENS, Span, pages_for
+from pagefit.attention.plan import PAGE_TOKENS, DeltaShape, Span, pages_for
 from pagefit.attention.policy import KERNEL_HEAD_DIMS, Gpu
 from pagefit.attention.pool import PagedKV, Slots
 from pagefit.attention.routes import Kernels
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _KEY_COUNTS = (403, 37)  # enough to be split, and too few; both end inside a tile
 _TOLERANCES = {mx.float32: 1e-5, mx.float16: 1e-3, mx.bfloat16: 4e-3}
+# The delta rule's kernel is MLX's, which may round its operands for matrix units at every step.
+_RULE_TOLERANCES = {mx.float32: 2e-3, mx.float16: 2e-3, mx.bfloat16: 1e-2}
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Heads:
     kv_heads: int
     head_dim: int
     dtype: mx.Dtype
+    delta: DeltaShape | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,9 @@ def run_checks(gpu: Gpu | None, shape: Heads) -> list[Check]:
         checks.append(
             _run("fused" if gpu else "tiled", lambda: _prefill_error(gpu, writer, shape), tolerance)
         )
+    if (delta := shape.delta) and (gpu is None or recurrent.has_kernel(gpu, delta)):
+        measure = partial(recurrent.self_check_error, gpu, delta, shape.dtype)
+        checks.append(_run("recurrent", measure, _RULE_TOLERANCES[shape.dtype]))
     return checks
 
 
@@ -124,7 +130,8 @@ def _write_error(gpu: Gpu | None, shape: Heads) -> float:
     expected = np.zeros_like(pool)
     for stored, new in zip(expected, (sample.k, sample.v), strict=True):
         stored[sample.slots // PAGE_TOKENS, :, sample.slots % PAGE_TOKENS] = _host(new)
-    return _relative_error(pool, expected)
+    states = recurrent.write_error(gpu, shape.delta, shape.dtype) if shape.delta else 0
+    return _relative_error(pool, expected) + states
 
 
 def _decode_error(gpu: Gpu | None, writer: Gpu | None, shape: Heads) -> float:

@@ -7,12 +7,13 @@ import mlx.core as mx
 
 from pagefit import __version__
 from pagefit.attention import device, fused
+from pagefit.attention.plan import DeltaShape
 from pagefit.attention.selfcheck import Check, Heads, run_checks
 from pagefit.sizes import format_size
 
 # Every head size, and every dtype at least once. Each is a few compiles.
 _SHAPES = (
-    Heads(16, 4, 256, mx.bfloat16),
+    Heads(16, 4, 256, mx.bfloat16, DeltaShape(16, 32, 128, 128, taps=4)),
     Heads(16, 4, 256, mx.float16),
     Heads(32, 8, 128, mx.bfloat16),
     Heads(14, 2, 64, mx.float16),

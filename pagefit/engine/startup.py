@@ -31,7 +31,7 @@ def prepare(
     capacity = plan_capacity(geometry, model.dtype.size, gpu, free_bytes - workspace_bytes, options)
     mx.set_cache_limit(min(workspace_bytes // 2, 4 * _GIB if gpu else _GIB // 4))
 
-    heads = Heads(geometry.heads, geometry.kv_heads, geometry.head_dim, model.dtype)
+    heads = Heads(geometry.heads, geometry.kv_heads, geometry.head_dim, model.dtype, geometry.delta)
     kernels = choose_kernels(gpu, heads, options.decode_splits)
     if options.prefill_route == "fused" and kernels.why_not_fused:
         raise StartupError(f"--prefill-route fused cannot run: {kernels.why_not_fused}.")
