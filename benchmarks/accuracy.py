@@ -17,12 +17,13 @@ import mlx_lm
 import numpy as np
 
 from benchmarks.cpu import MODEL
+from benchmarks.peer import stock_model
 from pagefit.attention import decode, device, fused
 from pagefit.engine.engine import Engine
 from pagefit.engine.options import EngineOptions
 from pagefit.engine.request import Request, Sampling
 from pagefit.models.checkpoint import open_checkpoint
-from pagefit.models.loader import load_model, load_stock
+from pagefit.models.loader import load_model
 from tests.attention.problem import Problem, dtype_id, host, relative_l2
 from tests.engine.driver import generate
 
@@ -72,7 +73,9 @@ def engine(folder: str) -> None:
     checkpoint = open_checkpoint(folder, weights=False)
     random = np.random.default_rng(0)
     prompts = [random.integers(256, size=length).tolist() for length in (2500, 700, 33, 5)]
-    running = Engine(lambda: load_model(checkpoint, random_weights=True), EngineOptions(max_context=4096))
+    running = Engine(
+        lambda: load_model(checkpoint, random_weights=True), EngineOptions(max_context=4096)
+    )
     running.start()
     replies = generate(
         running, *(Request(p, 16, Sampling(seed=0), top_logprobs=20) for p in prompts)
@@ -81,7 +84,7 @@ def engine(folder: str) -> None:
     tops = np.array([[event.score.top for event in events[:-1]] for events in replies.events])
     ids, ours = tops[..., 0].astype(int), tops[..., 1]
 
-    stock, logprobs = load_stock(checkpoint, random_weights=True), []
+    stock, logprobs = stock_model(folder), []
     for _ in ("as loaded", "float32"):
         rows = []
         for prompt, tokens in zip(prompts, replies.tokens, strict=True):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from urllib.request import urlopen
 @contextmanager
 def server(*arguments: str) -> Iterator[str]:
     """Yields the URL."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # and take the server along
     command = [sys.executable, "-m", "pagefit", "serve", *arguments, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:

@@ -17,16 +17,12 @@ def prompt(tokens: int, seed: int) -> list[int]:
 
 
 def run_mlx_lm(model: str, tokens: int) -> float:
-    from pagefit.backend import prepare
+    from benchmarks.peer import stock_model  # which prepares the back end
 
-    prepare()
+    stock = stock_model(model)
     import mlx.core as mx
     from mlx_lm.generate import generate_step
 
-    from pagefit.models.checkpoint import open_checkpoint
-    from pagefit.models.loader import load_stock
-
-    stock = load_stock(open_checkpoint(model, weights=False), random_weights=True)
     for seed in range(2):  # the first run compiles
         started = time.perf_counter()
         next(generate_step(mx.array(prompt(tokens, seed)), stock, max_tokens=1))

@@ -21,16 +21,12 @@ def mixed_prompts() -> list[list[int]]:
 
 
 def run_mlx_lm(model: str, new_tokens: int) -> dict[str, float]:
-    from pagefit.backend import prepare
+    from benchmarks.peer import stock_model  # which prepares the back end
 
-    prepare()
+    stock = stock_model(model)
     import mlx.core as mx
     from mlx_lm.generate import BatchGenerator
 
-    from pagefit.models.checkpoint import open_checkpoint
-    from pagefit.models.loader import load_stock
-
-    stock = load_stock(open_checkpoint(model, weights=False), random_weights=True)
     generator = BatchGenerator(stock, max_tokens=new_tokens)
     times: dict[int, list[float]] = {uid: [] for uid in generator.insert(mixed_prompts())}
     while responses := generator.next_generated():

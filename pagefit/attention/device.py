@@ -26,6 +26,7 @@ class Limits:
     threads: int
     threadgroup_bytes: int
     has_matrices: bool = True
+    hopper: bool = False  # which has matrix instructions that no other card does
 
 
 @cache
@@ -36,7 +37,7 @@ def limits(gpu: Gpu) -> Limits:
     info = mx.device_info()
     major, minor = (int(info[f"compute_capability_{part}"]) for part in ("major", "minor"))
     kib = 48 if major < 8 else 163 if (major, minor) == (8, 0) else 227 if major in (9, 10) else 99
-    return Limits(threads=1024, threadgroup_bytes=kib << 10, has_matrices=major >= 8)
+    return Limits(1024, kib << 10, has_matrices=major >= 8, hopper=major == 9)
 
 
 def dtype_name(dtype: mx.Dtype) -> str:

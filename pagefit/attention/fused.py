@@ -6,7 +6,7 @@ from pagefit.attention import device
 from pagefit.attention.batch import Batch
 from pagefit.attention.kernels import Kernel
 from pagefit.attention.merge import Partials, kernel_sinks, merge
-from pagefit.attention.policy import KERNEL_HEAD_DIMS, Gpu, fused_tile_rows, launch_queries
+from pagefit.attention.policy import KERNEL_HEAD_DIMS, FusedTile, Gpu, fused_tile, launch_queries
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.scoring import Scoring
 
@@ -15,8 +15,6 @@ _PREFILL = Kernel(
     "prefill_fused",
     ("queries", "keys", "values", "receipt", "table", "settings", "mask", "sinks"),
 )
-_THREADS = 128
-_PADDING = 8  # elements after each row of a tile, which spread the rows over the memory banks
 
 
 def obstacles(gpu: Gpu | None, dtype: mx.Dtype, head_dim: int) -> list[str]:
@@ -29,22 +27,16 @@ def obstacles(gpu: Gpu | None, dtype: mx.Dtype, head_dim: int) -> list[str]:
     if head_dim not in KERNEL_HEAD_DIMS:
         found.append(f"the head size is {head_dim}, and it needs a shape with 64, 128 or 256")
     elif gpu is not None:
-        limits, needed = device.limits(gpu), threadgroup_bytes(gpu, head_dim)
+        limits, tile = device.limits(gpu), _tile(gpu, head_dim)
         if not limits.has_matrices:
             found.append("this card is older than Ampere")
-        if limits.threads < _THREADS or limits.threadgroup_bytes < needed:
+        if limits.threads < tile.threads or limits.threadgroup_bytes < tile.threadgroup_bytes:
             found.append(
-                f"it needs {_THREADS} threads and {needed:,} bytes in a threadgroup, and this "
-                f"device allows {limits.threads} and {limits.threadgroup_bytes:,}"
+                f"it needs {tile.threads} threads and {tile.threadgroup_bytes:,} bytes in a "
+                f"threadgroup, and this device allows {limits.threads} and "
+                f"{limits.threadgroup_bytes:,}"
             )
     return found
-
-
-def threadgroup_bytes(gpu: Gpu, head_dim: int) -> int:
-    rows, keys = fused_tile_rows(gpu, head_dim), _tile_keys(gpu, head_dim)
-    if gpu == "cuda":  # queries, keys and values
-        return 2 * (rows + 2 * keys) * (head_dim + _PADDING)
-    return 2 * (rows * (head_dim + _PADDING) + head_dim * (keys + _PADDING))
 
 
 def attend(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, gpu: Gpu) -> mx.array:
@@ -55,7 +47,7 @@ def attend(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, gpu: Gpu) -
         return mx.concatenate(
             [attend(q[b.rows], kv, b.batch, b.scoring(scoring), gpu) for b in blocks]
         )
-    if batch.grid(fused_tile_rows(gpu, q.shape[2]), None).splits > 1:
+    if batch.grid(_tile(gpu, q.shape[2]).rows, None).splits > 1:
         # Too few queries to fill the GPU, as in a short turn after a long history.
         return merge(partials(q, kv, batch, scoring, gpu), scoring.sinks, q.dtype, gpu)
     return _launch(q, kv, batch, scoring, gpu, final=True).outputs.squeeze(2)
@@ -70,12 +62,12 @@ def _launch(
     q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, gpu: Gpu, final: bool
 ) -> Partials:
     queries, heads, head_dim = q.shape
-    tile_rows = fused_tile_rows(gpu, head_dim)
-    grid = batch.grid(tile_rows, None)
+    tile = _tile(gpu, head_dim)
+    grid = batch.grid(tile.rows, None)
     rows, output_dtype = (queries, heads, grid.splits), q.dtype if final else mx.float32
     inputs = {"queries": q, "table": grid.table, "sinks": kernel_sinks(scoring.sinks, heads)}
-    tile = {"ROWS": tile_rows, "KEYS": _tile_keys(gpu, head_dim), "PADDING": _PADDING}
-    types = {"T": q.dtype, "O": output_dtype}
+    template: dict[str, mx.Dtype | int] = {"T": q.dtype, "O": output_dtype, "D": head_dim}
+    template |= {"ROWS": tile.rows, "KEYS": tile.keys, "HOPPER": device.limits(gpu).hopper}
     outputs = _PREFILL(
         gpu,
         inputs=inputs | kv.kernel_inputs | scoring.kernel_inputs,
@@ -84,13 +76,13 @@ def _launch(
             "maxima": (rows, mx.float32),
             "sums": (rows, mx.float32),
         },
-        template={**types, "D": head_dim, "FINAL": final, **tile, **scoring.kernel_template},
+        template=template | scoring.kernel_template | {"FINAL": final},
         threadgroups=grid.threadgroups,
-        threads=_THREADS,
-        shared_bytes=threadgroup_bytes(gpu, head_dim),
+        threads=tile.threads,
+        shared_bytes=tile.threadgroup_bytes,
     )
     return Partials(*outputs)
 
 
-def _tile_keys(gpu: Gpu, head_dim: int) -> int:
-    return 64 if gpu == "cuda" else 16 if head_dim == 256 else 32
+def _tile(gpu: Gpu, head_dim: int) -> FusedTile:
+    return fused_tile(gpu, head_dim, device.limits(gpu).hopper)

@@ -1,6 +1,7 @@
 """Pure decisions: which route a chunk takes, and how a kernel's work is divided."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from pagefit.attention.plan import PAGE_TOKENS, PrefillRoute, Route, pages_for
@@ -29,9 +30,22 @@ def chunk_route(query_count: int, prefill: PrefillRoute) -> Route:
     return "decode" if query_count <= DECODE_MAX_QUERIES else prefill
 
 
-def fused_tile_rows(gpu: Gpu, head_dim: int) -> int:
-    """The rows of one threadgroup of the fused kernel. A row is one query of one head."""
-    return 32 if gpu == "metal" else 64 if head_dim == 256 else 128
+@dataclass(frozen=True)
+class FusedTile:
+    """One threadgroup of the fused kernel. A row is one query of one head."""
+
+    rows: int
+    keys: int
+    threads: int
+    threadgroup_bytes: int
+
+
+def fused_tile(gpu: Gpu, head_dim: int, hopper: bool) -> FusedTile:
+    if gpu == "metal":  # queries, and keys or values, each row padded by eight elements
+        rows, keys = 32, 16 if head_dim == 256 else 32
+        return FusedTile(rows, keys, 128, 2 * (rows * (head_dim + 8) + head_dim * (keys + 8)))
+    rows, keys = (128, 64) if hopper else (64, 32 if head_dim == 256 else 64)
+    return FusedTile(rows, keys, 2 * rows, 2 * (rows + 4 * keys) * head_dim)
 
 
 def launch_queries(gpu: Gpu, keys: int, heads: int, head_dim: int) -> int:

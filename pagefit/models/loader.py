@@ -34,14 +34,14 @@ _MESSAGE_CHARACTERS = 300
 def load_model(
     checkpoint: Checkpoint, *, dtype: str | None = None, random_weights: bool = False
 ) -> PagedModel:
-    stock = load_stock(checkpoint, dtype=dtype, random_weights=random_weights)
+    stock = load_layers(checkpoint, dtype=dtype, random_weights=random_weights)
     return PagedModel(stock, checkpoint.geometry, checkpoint.text_config)
 
 
-def load_stock(
+def load_layers(
     checkpoint: Checkpoint, *, dtype: str | None = None, random_weights: bool = False
 ) -> nn.Module:
-    """mlx-lm's model, unchanged. Random weights are the same on every call."""
+    """mlx-lm's layers with their weights, less windows and rotations. Random weights repeat."""
     files = [] if random_weights else _weight_files(checkpoint)
     config = checkpoint.text_config
     try:

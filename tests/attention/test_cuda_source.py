@@ -9,7 +9,7 @@ from importlib import metadata
 import pytest
 
 from pagefit.attention.kernels import read_source
-from pagefit.attention.policy import fused_tile_rows
+from pagefit.attention.policy import fused_tile
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC runs on Linux")
 
@@ -88,9 +88,16 @@ def test_decode_keeps_its_tiles_in_registers(dim):
     ("architecture", "dtype"), [("sm_80", "__half"), ("sm_90a", "__nv_bfloat16")]
 )
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_prefill_compiles(dim, architecture, dtype):
-    tile = {"ROWS": fused_tile_rows("cuda", dim), "KEYS": 64, "PADDING": 8}
-    log = compile_kernel(
-        "prefill", architecture, dtype, D=dim, MASKED="false", FINAL="true", **tile
-    )
-    assert "Used" in log
+def test_prefill_keeps_its_tiles_in_registers(dim, architecture, dtype):
+    hopper = architecture == "sm_90a"
+    tile = fused_tile("cuda", dim, hopper)
+    constants = {
+        "ROWS": tile.rows,
+        "KEYS": tile.keys,
+        "HOPPER": int(hopper),
+        "MASKED": 0,
+        "FINAL": 1,
+    }
+    log = compile_kernel("prefill", architecture, dtype, D=dim, **constants)
+    assert int(re.search(r"(\d+) bytes stack frame", log)[1]) < 128
+    assert "Performance Loss" not in log

@@ -21,6 +21,7 @@ from tests.attention.problem import (
     scorings,
     subsets_of,
 )
+from tests.gpus import REAL_GPU
 
 DIMS = (64, 128, 256)
 # Tensor cores take the weights in 16 bits, which adds about as much error as the final cast.
@@ -50,6 +51,14 @@ def assert_matches(problem, gpu, scoring=None, layout=None):
 @pytest.mark.parametrize("dim", DIMS)
 def test_ragged_lengths_that_end_inside_a_tile(gpu, dim, dtype):
     assert_matches(Problem.random(RAGGED, dim=dim, dtype=dtype), gpu)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(REAL_GPU == "metal", reason="needs CUDA")
+@pytest.mark.parametrize("dim", DIMS)
+def test_the_path_for_other_cards_than_hopper(dim, monkeypatch):
+    monkeypatch.setattr(device, "limits", lambda _: device.Limits(1024, 99 << 10))
+    assert_matches(Problem.random(RAGGED, dim=dim, dtype=mx.bfloat16), "cuda")
 
 
 @pytest.mark.parametrize("ratio", [1, 3, 7, 16])
@@ -158,7 +167,7 @@ def test_limits_are_checked_before_the_launch(monkeypatch):
     monkeypatch.setattr(device, "limits", lambda _: device.Limits(1024, 48 << 10, False))
     assert fused.obstacles("cuda", mx.bfloat16, 256) == [
         "this card is older than Ampere",
-        "it needs 128 threads and 101,376 bytes in a threadgroup, and this device allows 1024 and "
+        "it needs 128 threads and 98,304 bytes in a threadgroup, and this device allows 1024 and "
         "49,152",
     ]
 

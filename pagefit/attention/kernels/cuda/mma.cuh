@@ -35,18 +35,3 @@ DEVICE unsigned transpose(unsigned word) {
   asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(word));
   return result;
 }
-
-// Four 8 x 8 matrices from shared memory. Lane i names row i % 8 of matrix i / 8.
-template <bool TRANSPOSED>
-DEVICE uint4 load_matrices(const void* row) {
-  const unsigned address = __cvta_generic_to_shared(row);
-  uint4 m;
-  if constexpr (TRANSPOSED) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address));
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address));
-  }
-  return m;
-}

@@ -105,23 +105,13 @@ struct Pages {
     return __ldg(reinterpret_cast<const uint4*>(address(run, row) + dim));
   }
 
-  // Starts copying the first ROWS rows of a run into shared memory, STRIDE elements apart.
-  template <int ROWS, int D, int STRIDE, int THREADS>
-  DEVICE void stage(T* target, const Run& run, bool is_wide) const {
-    constexpr int ACROSS = D / PER_VECTOR, DOWN = THREADS / ACROSS;
-    const int row = threadIdx.x / ACROSS, dim = threadIdx.x % ACROSS * PER_VECTOR;
-    target += row * STRIDE + dim;
-    if (is_wide) {
-      const T* source = address(run, row) + dim;
-      UNROLL for (int i = 0; i < ROWS; i += DOWN, source += DOWN * token_stride) {
-        const bool real = row + i < run.count;
-        copy_async(target + i * STRIDE, real ? source : data, real);
-      }
+  // The same, on their way to shared memory if the pages are wide, and there at once if not.
+  template <bool WIDE>
+  DEVICE void stage(T* target, const Run& run, int row, int dim) const {
+    if constexpr (WIDE) {
+      copy_async(target, row < run.count ? address(run, row) + dim : data, row < run.count);
     } else {
-      _Pragma("unroll 1") for (int i = 0; i < ROWS / DOWN * PER_VECTOR; i++) {
-        const int down = i / PER_VECTOR * DOWN, across = i % PER_VECTOR;
-        target[down * STRIDE + across] = T(element(run, row + down, dim + across));
-      }
+      _Pragma("unroll 1") for (int i = 0; i < PER_VECTOR; i++) target[i] = T(element(run, row, dim + i));
     }
   }
 };

@@ -36,6 +36,7 @@ METAL_FUNC void stage(threadgroup T* target, int row_stride, int dim_stride, Pag
 
 // entry prefill_fused(queries, keys, values, receipt, table, settings, mask, sinks) -> (outputs, maxima, sums)
 
+constexpr int PADDING = 8;  // after each row of a tile, which spreads the rows over the banks
 constexpr int DIMS_STRIDE = D + PADDING, KEYS_STRIDE = KEYS + PADDING;
 static_assert(ROWS == 32 && KEYS <= D, "a lane has one row, and the values fit where the keys were");
 threadgroup T query_tile[ROWS * DIMS_STRIDE];  // [row][dim]
