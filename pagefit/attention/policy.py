@@ -1,7 +1,7 @@
 """Pure decisions: which route a chunk takes, and how a kernel's work is divided."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pagefit.attention.plan import PAGE_TOKENS, PrefillRoute, Route, pages_for
@@ -23,6 +23,28 @@ MAX_PARTIALS = 1 << 15
 _MAX_GRID_HEIGHT = 65535
 # macOS ends a command buffer after about five seconds. By its rating, an M1 needs under one.
 MAX_LAUNCH_FLOPS = {"metal": 1 << 39, "cuda": 1 << 43}
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Where each job runs: on that GPU's kernel or, given None, in portable MLX operations."""
+
+    write: Gpu | None = None
+    decode: Gpu | None = None
+    fused: Gpu | None = None
+    recurrent: Gpu | None = None
+    decode_splits: int | None = None
+    why_not_fused: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one request's prompt is read."""
+
+    route: PrefillRoute = "composed"
+    chunk_tokens: int = 1 << 30  # a ceiling
+    workspace_bytes: int = 0  # the most that a step takes when it holds this request alone
+    reason: str = ""
 
 
 def chunk_route(query_count: int, prefill: PrefillRoute) -> Route:

@@ -1,27 +1,13 @@
 """Send a batch of spans down its route."""
 
-from dataclasses import dataclass, field
-
 import mlx.core as mx
 
 from pagefit.attention import composed, decode, fused, tiled
 from pagefit.attention.batch import Batch
 from pagefit.attention.plan import Route
-from pagefit.attention.policy import Gpu
+from pagefit.attention.policy import Kernels
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.scoring import Scoring
-
-
-@dataclass(frozen=True)
-class Kernels:
-    """Where each job runs: on that GPU's kernel or, given None, in portable MLX operations."""
-
-    write: Gpu | None = None
-    decode: Gpu | None = None
-    fused: Gpu | None = None
-    recurrent: Gpu | None = None
-    decode_splits: int | None = None
-    why_not_fused: str = field(default="", compare=False)
 
 
 def attend(

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from pagefit.attention import decode, fused, recurrent, tiled
 from pagefit.attention.batch import Batch
 from pagefit.attention.plan import PAGE_TOKENS, DeltaShape, Span, pages_for
-from pagefit.attention.policy import KERNEL_HEAD_DIMS, Gpu
+from pagefit.attention.policy import KERNEL_HEAD_DIMS, Gpu, Kernels
 from pagefit.attention.pool import PagedKV, Slots
-from pagefit.attention.routes import Kernels
 from pagefit.attention.scoring import Scoring
 
 log = logging.getLogger(__name__)

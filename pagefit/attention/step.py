@@ -9,9 +9,9 @@ import mlx.core as mx
 from pagefit.attention import recurrent, routes
 from pagefit.attention.batch import Batch
 from pagefit.attention.plan import LayerGroup, Route, Span, StepPlan
+from pagefit.attention.policy import Kernels
 from pagefit.attention.pool import PagedKV, Slots
 from pagefit.attention.recurrent import Filters, StateBatch, StatePool
-from pagefit.attention.routes import Kernels
 from pagefit.attention.scoring import Scoring
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from pagefit.attention import device, fused, routes, tiled
 from pagefit.attention.batch import Batch
 from pagefit.attention.plan import PAGE_TOKENS, PrefillRoute, Span, pages_for
+from pagefit.attention.policy import Kernels
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.scoring import Scoring
 from pagefit.attention.selfcheck import Heads
@@ -81,9 +82,7 @@ def measure(shape: Heads, queries: int, keys: int) -> Iterator[tuple[str, Result
 
     calls: dict[str, Callable[[], mx.array]] = {"stock MLX": stock}
     for route in _ROUTES:
-        calls[route] = partial(
-            routes.attend, route, q, kv, batch, scoring, routes.Kernels(fused=gpu)
-        )
+        calls[route] = partial(routes.attend, route, q, kv, batch, scoring, Kernels(fused=gpu))
     scores_bytes = shape.heads * queries * keys * shape.dtype.size
     for name, call in calls.items():
         if name == "fused" and (found := fused.obstacles(gpu, shape.dtype, shape.head_dim)):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 
 from pagefit.attention.plan import PrefillRoute
+from pagefit.attention.policy import Plan
 from pagefit.engine import admission, startup
 from pagefit.engine.loop import Loop
 from pagefit.engine.options import EngineOptions
@@ -54,7 +55,7 @@ class Ticket:
         self._cancel(self._sequences if index is None else [self._sequences[index]])
 
     def route(self, index: int) -> PrefillRoute:
-        return self._sequences[index].route
+        return self._sequences[index].plan.route
 
     def cached_tokens(self, index: int) -> int:
         """How much of the prompt did not have to be computed. Final once an event has come."""
@@ -109,7 +110,7 @@ class Engine:
         for request in requests:
             admission.check(request, self._geometry, self.max_context)
         sequences = [
-            Sequence(request, self.max_context, self._route(request)) for request in requests
+            Sequence(request, self.max_context, Plan(self._route(request))) for request in requests
         ]
         ticket = Ticket(listener, sequences, self._cancel)
         with self._changed:

@@ -6,9 +6,9 @@ import mlx.core as mx
 import numpy as np
 
 from pagefit.attention.plan import StepPlan
+from pagefit.attention.policy import Kernels
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.recurrent import StatePool
-from pagefit.attention.routes import Kernels
 from pagefit.attention.step import Pools, Step
 from pagefit.engine.capacity import Capacity
 from pagefit.engine.request import Score

@@ -7,18 +7,16 @@ from functools import cached_property
 
 import numpy as np
 
-from pagefit.attention.plan import Indices, PrefillRoute, Route, Span
-from pagefit.attention.policy import chunk_route
+from pagefit.attention.plan import Indices, Route, Span
+from pagefit.attention.policy import Plan, chunk_route
 from pagefit.engine.pages import PageTable
 from pagefit.engine.request import Event, Finished, Generated, Request, Score
 
 
 class Sequence:
-    def __init__(
-        self, request: Request, max_context: int, route: PrefillRoute = "composed"
-    ) -> None:
+    def __init__(self, request: Request, max_context: int, plan: Plan | None = None) -> None:
         self.request = request
-        self.route = route
+        self.plan = plan or Plan()
         self.tokens = list(request.prompt)
         self.prompt_tokens = len(self.tokens)
         self.seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
@@ -78,4 +76,4 @@ class Chunk:
 
     @property
     def route(self) -> Route:
-        return chunk_route(self.count, self.sequence.route)
+        return chunk_route(self.count, self.sequence.plan.route)

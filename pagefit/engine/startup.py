@@ -5,7 +5,7 @@ import logging
 import mlx.core as mx
 
 from pagefit.attention import device
-from pagefit.attention.routes import Kernels
+from pagefit.attention.policy import Kernels
 from pagefit.attention.selfcheck import Heads, choose_kernels
 from pagefit.engine.capacity import Capacity, plan_capacity
 from pagefit.engine.options import EngineOptions

@@ -3,7 +3,7 @@ import pytest
 
 from pagefit.attention import decode
 from pagefit.attention.merge import Partials, merge
-from pagefit.attention.routes import Kernels
+from pagefit.attention.policy import Kernels
 from pagefit.attention.selfcheck import Heads, choose_kernels
 from tests.attention.problem import Problem, dtype_id
 
