@@ -7,6 +7,7 @@ from pagefit.engine.capacity import Capacity
 from pagefit.engine.ledger import Ledger
 from pagefit.engine.pages import PagePool, new_table
 from pagefit.engine.sequence import Chunk, Sequence
+from pagefit.engine.shares import Divider, Fits
 
 # Clients often ask for the whole window, so admission reserves only this much of max_tokens.
 _ROOM_TO_GENERATE = 4 * PAGE_TOKENS
@@ -15,13 +16,28 @@ _ROOM_TO_GENERATE = 4 * PAGE_TOKENS
 class Scheduler:
     """Running sequences are older than waiting ones, and both stay in order of arrival."""
 
-    def __init__(self, groups: tuple[LayerGroup, ...], capacity: Capacity) -> None:
+    def __init__(
+        self,
+        groups: tuple[LayerGroup, ...],
+        capacity: Capacity,
+        *,
+        fits: Fits = lambda shares: True,
+        prefix_cache: bool = True,
+    ) -> None:
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.pools = [PagePool(pages) for pages in capacity.pages]
         self._groups = groups
         self._capacity = capacity
         self._ledger = Ledger(groups, capacity.pages)
+        self._divider = Divider(capacity.step_tokens, fits)
+        self.pages_total = sum(capacity.pages)
+        self.pages_cached = 0
+        self.set_aside = 0
+
+    @property
+    def pages_used(self) -> int:
+        return sum(pool.used for pool in self.pools)
 
     def add(self, sequence: Sequence) -> None:
         groups = zip(self.pools, self._groups, strict=True)
@@ -37,7 +53,8 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         if self._extend_running():
             self._admit()
-        return [self._advance(sequence, count) for sequence, count in self._share_step()]
+        shares = self._divider.divide({s: self._largest_chunk(s) for s in self.running})
+        return [self._advance(sequence, count) for sequence, count in shares.items()]
 
     def _extend_running(self) -> bool:
         """Find pages for the oldest first, setting the youngest aside. False if any was."""
@@ -47,6 +64,7 @@ class Scheduler:
                 youngest = self.running.pop()
                 self._release(youngest)
                 self.waiting.appendleft(youngest)
+                self.set_aside += 1
         return len(self.running) == before
 
     def _admit(self) -> None:
@@ -57,7 +75,7 @@ class Scheduler:
 
     def _reserve(self, sequence: Sequence, tokens: int) -> bool:
         tokens = max(tokens, sequence.prompt_tokens + _ROOM_TO_GENERATE)
-        chunk_tokens = min(sequence.uncomputed, self._capacity.step_tokens)
+        chunk_tokens = self._largest_chunk(sequence)
         for table in sequence.tables:
             table.trim(sequence.computed)
         return self._ledger.reserve(sequence, min(tokens, sequence.final_length - 1), chunk_tokens)
@@ -68,20 +86,9 @@ class Scheduler:
         self._ledger.release(sequence)
         sequence.computed = 0
 
-    def _share_step(self) -> list[tuple[Sequence, int]]:
-        """Streams get their token. Prompts share the rest, shortest first, so that a long one
-        holds nobody up; half is kept for the oldest, so that short ones cannot starve it."""
-        shares = {sequence: 1 for sequence in self.running if sequence.uncomputed == 1}
-        prompts = [sequence for sequence in self.running if sequence.uncomputed > 1]
-        left = self._capacity.step_tokens - len(shares)
-        if prompts:
-            shares[prompts[0]] = min(prompts[0].uncomputed, (left + 1) // 2)
-            left -= shares[prompts[0]]
-        for sequence in sorted(prompts, key=lambda s: s.uncomputed):
-            more = min(sequence.uncomputed - shares.setdefault(sequence, 0), left)
-            shares[sequence] += more
-            left -= more
-        return [(sequence, count) for sequence, count in shares.items() if count]
+    def _largest_chunk(self, sequence: Sequence) -> int:
+        ceiling = sequence.plan.chunk_tokens or self._capacity.step_tokens
+        return min(sequence.uncomputed, ceiling, self._capacity.step_tokens)
 
     def _advance(self, sequence: Sequence, count: int) -> Chunk:
         position, draws = sequence.computed, count == sequence.uncomputed

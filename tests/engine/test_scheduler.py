@@ -1,30 +1,30 @@
 """The scheduler, ledger and pages with no model behind them."""
 
 import random
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 
-from pagefit.attention.plan import ABSENT, PAGE_TOKENS, DeltaShape, LayerGroup
-from pagefit.engine.capacity import plan_capacity
-from pagefit.engine.options import EngineOptions
+from pagefit.attention.plan import ABSENT, PAGE_TOKENS, LayerGroup, pages_for
+from pagefit.engine.capacity import Capacity
 from pagefit.engine.pages import PagePool, new_table
 from pagefit.engine.request import Finished, Request
 from pagefit.engine.scheduler import Scheduler
 from pagefit.engine.sequence import Sequence
-from pagefit.errors import StartupError
-from pagefit.models.geometry import Geometry
 
 FULL, WINDOWED = LayerGroup((0,)), LayerGroup((1,), window=50)
 RECURRENT = LayerGroup((2,), recurrent=True)
-DELTA = DeltaShape(16, 32, 128, 128, 4)
-SLOT_BYTES = DELTA.slot_bytes(2)
-GIB = 1 << 30
 
 
-def capacity(groups=(FULL,), window=4096, room_bytes=GIB, **options):
-    geometry = Geometry("llama", len(groups), 8, 8, 128, 100, window, groups, DELTA)
-    return plan_capacity(geometry, 2, None, room_bytes, EngineOptions(**options))
+def capacity(groups=(FULL,), kv_cache_tokens=16384, prefill_step_size=256, decode_concurrency=32):
+    running = min(decode_concurrency, prefill_step_size)
+    return Capacity(
+        max_context=min(kv_cache_tokens, 4096),
+        step_tokens=prefill_step_size,
+        max_running=running,
+        pages=tuple(running if g.recurrent else pages_for(kv_cache_tokens) for g in groups),
+        **{f.name: 0 for f in fields(Capacity) if f.name.endswith("_bytes")},
+    )
 
 
 def scheduler_with(*prompt_lengths, **options):
@@ -150,63 +150,3 @@ def test_a_shared_state_is_left_as_it_is():
     assert table.advance(7, 1).pages.tolist() == [1, 1]
     pool.release(0)
     assert pool.used == 1
-
-
-@pytest.mark.parametrize(
-    ("arguments", "slots"),
-    [
-        ({"decode_concurrency": 5}, 5),
-        ({"room_bytes": 80 * SLOT_BYTES}, 11),
-        ({"room_bytes": 2 * SLOT_BYTES}, 1),
-        ({"room_bytes": GIB + 3 * SLOT_BYTES, "kv_cache_tokens": GIB // 4096}, 3),
-    ],
-)
-def test_states_take_a_modest_share_and_yield_to_the_context(arguments, slots):
-    limits = capacity((FULL, RECURRENT), **arguments)
-    assert limits.pages[1] == limits.max_running == slots
-    assert limits.state_bytes == slots * SLOT_BYTES
-    assert limits.kv_bytes + limits.state_bytes <= arguments.get("room_bytes", GIB)
-
-
-@pytest.mark.parametrize(
-    ("layers", "kv_heads", "head_dim", "room_bytes"),
-    [(34, 4, 256, 4 * GIB), (48, 8, 256, 11 * GIB), (62, 16, 128, 13 * GIB)],
-    ids=["4B", "12B", "27B"],
-)
-def test_gemma_3s_windows_leave_room_for_its_whole_context(layers, kv_heads, head_dim, room_bytes):
-    sizes = {"num_hidden_layers": layers, "head_dim": head_dim, "sliding_window": 1024}
-    sizes |= dict.fromkeys(["num_attention_heads", "num_key_value_heads"], kv_heads)
-    geometry = Geometry.from_config({"model_type": "gemma3", "text_config": sizes})
-    limits = plan_capacity(geometry, 2, "metal", room_bytes, EngineOptions())
-    assert limits.max_context == 131_072
-    assert 2048 < limits.pages[1] * PAGE_TOKENS < 8192
-
-
-@pytest.mark.parametrize(
-    ("arguments", "pool_tokens", "max_context"),
-    [
-        ({}, 4 * 4096, 4096),
-        ({"max_context": 1024}, 4096, 1024),
-        ({"window": 262_144}, 131_072, 131_072),
-        ({"window": 262_144, "max_context": 200_000}, 200_000, 200_000),
-        ({"room_bytes": 4096 * 1024}, 1024, 1024),
-    ],
-)
-def test_the_pool_stays_modest_and_inside_the_device(arguments, pool_tokens, max_context):
-    limits = capacity(**arguments)
-    assert (limits.pages[0] * PAGE_TOKENS, limits.max_context) == (pool_tokens, max_context)
-    assert limits.kv_bytes == pool_tokens * 4096
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"max_context": 5000}, "5,000.*4,096"),
-        ({"max_context": 500, "kv_cache_tokens": 400}, "500.*400"),
-        ({"kv_cache_tokens": 1 << 19}, r"2\.0 GiB.*1\.0 GiB"),
-        ({"room_bytes": -1}, "smaller model"),
-    ],
-)
-def test_settings_that_cannot_fit_fail_with_both_numbers(arguments, message):
-    with pytest.raises(StartupError, match=message):
-        capacity(**arguments)

@@ -1,0 +1,46 @@
+"""How a step's tokens are divided among the sequences that want some."""
+
+from collections.abc import Callable, Mapping
+
+from pagefit.engine.sequence import Sequence
+
+Shares = Mapping[Sequence, int]
+Fits = Callable[[Shares], bool]
+"""Whether such a step stays inside the workspace. One prompt beside any streams always does."""
+
+
+class Divider:
+    def __init__(self, step_tokens: int, fits: Fits) -> None:
+        self._step_tokens = step_tokens
+        self._fits = fits
+        self._oldest_leads = False
+
+    def divide(self, wanted: Shares) -> Shares:
+        """`wanted` has the most that each sequence can take, in order of arrival."""
+        prompts = [sequence for sequence, count in wanted.items() if count > 1]
+        shares = self._among(prompts, wanted)
+        served = [sequence for sequence in prompts if sequence in shares]
+        if len(served) < 2 or self._fits(shares):
+            return shares
+        # The oldest and the shortest lead in turn, so that neither can shut the other out.
+        self._oldest_leads = not self._oldest_leads
+        oldest = served[0] if self._oldest_leads else None
+        served.sort(key=lambda sequence: (sequence is not oldest, sequence.uncomputed))
+        for count in (len(served) // 2, len(served) // 4):
+            if count > 1 and self._fits(shares := self._among(served[:count], wanted)):
+                return shares
+        return self._among(served[:1], wanted)
+
+    def _among(self, prompts: list[Sequence], wanted: Shares) -> Shares:
+        """Streams get their token. Prompts share the rest, shortest first, so that a long one
+        holds nobody up; half is kept for the first, so that short ones cannot starve it."""
+        shares = {sequence: 1 for sequence, count in wanted.items() if count == 1}
+        left = self._step_tokens - len(shares)
+        if prompts:
+            shares[prompts[0]] = min(wanted[prompts[0]], (left + 1) // 2)
+            left -= shares[prompts[0]]
+        for sequence in sorted(prompts, key=lambda sequence: sequence.uncomputed):
+            more = min(wanted[sequence] - shares.setdefault(sequence, 0), left)
+            shares[sequence] += more
+            left -= more
+        return {sequence: count for sequence, count in shares.items() if count}
