@@ -10,10 +10,11 @@ import mlx.nn as nn
 from mlx_lm.utils import load_model
 
 from pagefit.models.checkpoint import open_checkpoint
-from pagefit.models.loader import load_layers
+from pagefit.models.loader import open_layers
 
 
 def stock_model(folder: str) -> nn.Module:
-    ours = load_layers(open_checkpoint(folder, weights=False), random_weights=True)
+    ours, unread = open_layers(open_checkpoint(folder, weights=False), random_weights=True)
+    unread.read()
     model, _ = load_model(Path(folder), lazy=True, strict=False)
     return model.update(ours.parameters())

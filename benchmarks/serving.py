@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import random
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -35,31 +36,43 @@ def run_mlx_lm(model: str, new_tokens: int) -> dict[str, float]:
     return {"rate": client.decode_rate(list(times.values())), "peak": mx.get_peak_memory()}
 
 
-def run_pagefit(model: str, new_tokens: int) -> dict[str, float]:
-    with client.server(model, "--random-weights") as url:
+def run_pagefit(model: str, new_tokens: int, share: float) -> dict[str, float]:
+    """In a budget of the weights and `share` times the requests' keys and values."""
+    tokens = sum(len(prompt) + new_tokens for prompt in mixed_prompts())
+    command = [sys.executable, "-m", "pagefit", "plan", model, "--context", "1024", "--json"]
+    sizes = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    kv_bytes = sizes["kv_bytes"] // 1024 * tokens
+    budget = int(sizes["weights_bytes"] + share * kv_bytes)
+    with client.server(model, "--random-weights", "--memory-budget", str(budget)) as url:
         times = client.token_times(url, mixed_prompts(), new_tokens)
-        assert all(len(stream) == new_tokens for stream in times)
-        return {"rate": client.decode_rate(times), "peak": client.health(url)["peak_memory_bytes"]}
+        health = client.health(url)
+    assert all(len(stream) == new_tokens for stream in times)
+    print(
+        f"Weights {sizes['weights_bytes'] / GIB:.2f} GiB, KV {kv_bytes / GIB:.2f} GiB, budget "
+        f"{budget / GIB:.2f} GiB. Requests were set aside {health['set_aside']} times."
+    )
+    return {"rate": client.decode_rate(times), "peak": health["peak_memory_bytes"]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=str(LLAMA_8B), help="a folder with config.json")
     parser.add_argument("--new-tokens", type=int, default=256)
+    parser.add_argument("--share", type=float, default=1.3, help="of the KV, beside the weights")
     parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:
         print(json.dumps(run_mlx_lm(options.model, options.new_tokens)))
         return
 
-    results = {"pagefit": run_pagefit(options.model, options.new_tokens)}
+    results = {"pagefit": run_pagefit(options.model, options.new_tokens, options.share)}
     for graphs in "10":
         env = os.environ | {"MLX_USE_CUDA_GRAPHS": graphs}
         peer = client.run_peer("benchmarks.serving", *sys.argv[1:], env=env)
         results[f"mlx-lm, MLX_USE_CUDA_GRAPHS={graphs}"] = peer
     for name, result in results.items():
         rate, peak = result["rate"], result["peak"] / GIB
-        print(f"{name:32} {rate:6.0f} tokens/s {32e3 / rate:6.1f} ms a step, peak {peak:.1f} GiB")
+        print(f"{name:32} {rate:6.0f} tokens/s {32e3 / rate:6.1f} ms a step, peak {peak:.2f} GiB")
     ours, *peers = (result["rate"] for result in results.values())
     print(f"Decode throughput: {ours / max(peers):.2f} x mlx-lm's best")
 

@@ -43,6 +43,19 @@ def build_parser() -> argparse.ArgumentParser:
     _add_settings(serve)
     serve.set_defaults(run=_serve)
 
+    plan = commands.add_parser(
+        "plan",
+        help="say whether a model fits at a context",
+        usage="%(prog)s [MODEL] [options]",
+        epilog="It takes the options of `serve`, reads config.json alone, and exits with 1 if the "
+        "context does not fit.",
+    )
+    plan.add_argument("--context", type=_count, help="Prompt and reply. By default the longest.")
+    plan.add_argument("--device", choices=["metal", "cuda", "cpu"], help="By default this one.")
+    plan.add_argument("--json", action="store_true", help="Answer in JSON.")
+    _add_settings(plan)
+    plan.set_defaults(run=_plan)
+
     doctor = commands.add_parser("doctor", help="check the kernels on this machine")
     doctor.set_defaults(run=_doctor)
 
@@ -64,6 +77,15 @@ def _serve(parsed: argparse.Namespace) -> int:
     from pagefit.server.run import serve
 
     return serve(settings)
+
+
+def _plan(parsed: argparse.Namespace) -> int:
+    settings = read_settings(parsed)
+    _set_up_logging(settings.log_level)
+    prepare()
+    from pagefit.commands import plan
+
+    return plan.run(settings, parsed.context, parsed.device, parsed.json)
 
 
 def _doctor(_: argparse.Namespace) -> int:

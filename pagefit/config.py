@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import (
     BeforeValidator,
     Field,
+    PlainValidator,
     StringConstraints,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -27,6 +28,7 @@ from pydantic_settings import (
 
 from pagefit.engine.options import EngineOptions, RouteChoice
 from pagefit.errors import StartupError
+from pagefit.sizes import Budget
 
 VARIABLE_PREFIX = "PAGEFIT_"
 
@@ -81,12 +83,17 @@ class Settings(BaseSettings):
     """One more name that requests may call the model by."""
     dtype: Dtype | None = None
     """The type to compute in. By default the checkpoint's on a GPU and float32 on CPU."""
+    memory_budget: Annotated[Budget, PlainValidator(Budget.parse)] | None = None
+    """The most memory for all arrays, such as `24GiB`, `24GB`, `24g` or `70%`. By default what the
+    device recommends."""
+    prefix_cache: bool = EngineOptions.prefix_cache
+    """Reuse what earlier prompts have computed."""
     max_context: Count | None = EngineOptions.max_context
     """The most tokens in a request, prompt and reply together. By default all that the model and
-    the KV pool allow."""
+    the budget allow."""
     kv_cache_tokens: Count | None = EngineOptions.kv_cache_tokens
-    """The size of the KV pool. By default four full contexts or 128k tokens, whichever is less,
-    capped by the device's memory."""
+    """The size of the KV pool. By default what the budget leaves or, with no budget given, four
+    full contexts or 128k tokens at most."""
     prefill_step_size: Count | None = EngineOptions.prefill_step_size
     """The most tokens in one step. By default chosen for the device."""
     prefill_route: RouteChoice = EngineOptions.prefill_route

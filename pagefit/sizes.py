@@ -1,6 +1,7 @@
 """Sizes in bytes, as people write and read them."""
 
 import re
+from dataclasses import dataclass
 from decimal import Decimal
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -25,3 +26,30 @@ def format_size(size_bytes: int, *, round_up: bool = False) -> str:
         -(-size_bytes * 10**places // unit) if round_up else round(size_bytes * 10**places / unit)
     )
     return f"{steps / 10**places:.{places}f} {name}"
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A number of bytes, or a share of the device's memory."""
+
+    size_bytes: int = 0
+    percent: float = 0
+
+    @classmethod
+    def parse(cls, given: object) -> "Budget":
+        text = str(given).strip()
+        if match := re.fullmatch(r"(\d{1,3}(?:\.\d+)?)\s*%", text, re.ASCII):
+            if not 0 < float(match[1]) <= 100:
+                raise ValueError("it should be above 0% and at most 100%")
+            return cls(percent=float(match[1]))
+        if not (size_bytes := parse_size(text)):
+            raise ValueError("it should be above zero")
+        if size_bytes < MIB and not text[-1].isalpha():
+            raise ValueError(f"it should have a unit, as in {text}GiB")
+        return cls(size_bytes)
+
+    def of(self, total_bytes: int) -> int:
+        return self.size_bytes or int(total_bytes * self.percent / 100)
+
+    def __str__(self) -> str:
+        return format_size(self.size_bytes) if self.size_bytes else f"{self.percent:g}%"

@@ -9,6 +9,7 @@ from pagefit.cli import build_parser, read_settings
 from pagefit.config import Settings
 from pagefit.engine.options import EngineOptions
 from pagefit.errors import StartupError
+from pagefit.sizes import Budget
 
 ROOT = Path(__file__).parents[1]
 
@@ -76,9 +77,12 @@ def test_served_names_come_as_each_source_writes_a_list(load):
 
 def test_every_engine_option_is_a_setting_that_reaches_the_engine(load):
     values = {field.name: n for n, field in enumerate(dataclasses.fields(EngineOptions), start=1)}
-    values |= {"prefill_route": "tiled"}
-    file = "\n".join(f"{name} = {value!r}" for name, value in values.items())
-    assert load(file=file).engine_options() == EngineOptions(**values)
+    values |= {"prefill_route": "tiled", "memory_budget": "2GiB"}
+    file = "\n".join(
+        f"{name} = {value!r}" for name, value in values.items() if "prefix" not in name
+    )
+    values |= {"memory_budget": Budget(2 << 30), "prefix_cache": False}
+    assert load("--no-prefix-cache", file=file).engine_options() == EngineOptions(**values)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

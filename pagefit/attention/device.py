@@ -8,6 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from pagefit.attention.policy import Gpu
+from pagefit.sizes import GIB, MIB
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -34,8 +35,9 @@ def limits(gpu: Gpu) -> Limits:
     """MLX reports none of this, so it comes from the vendors' tables."""
     if gpu == "metal":  # under register pressure M1 and M2 allow far fewer than 1,024 threads
         return Limits(threads=256, threadgroup_bytes=32 << 10)
-    info = mx.device_info()
-    major, minor = (int(info[f"compute_capability_{part}"]) for part in ("major", "minor"))
+    info = mx.device_info()  # a plan made on another kind of machine is for Hopper
+    major = int(info.get("compute_capability_major", 9))
+    minor = int(info.get("compute_capability_minor", 0))
     kib = 48 if major < 8 else 163 if (major, minor) == (8, 0) else 227 if major in (9, 10) else 99
     return Limits(1024, kib << 10, has_matrices=major >= 8, hopper=major == 9)
 
@@ -44,15 +46,23 @@ def dtype_name(dtype: mx.Dtype) -> str:
     return str(dtype).rpartition(".")[2]
 
 
-def usable_bytes() -> int:
-    """The memory that arrays may take while leaving the system room."""
+def total_bytes() -> int:
+    """The card's memory, or else the machine's or the container's."""
     info = mx.device_info()
-    if "max_recommended_working_set_size" in info:
-        return int(info["max_recommended_working_set_size"])
-    if "total_memory" in info:
-        return int(info["total_memory"]) * 9 // 10
+    if current_gpu() == "cuda":
+        return int(info["total_memory"])
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for path in map(Path, _CGROUP_LIMITS):
         if path.is_file() and (limit := path.read_text().strip()).isdigit():
             limits.append(int(limit))
-    return min(limits) * 3 // 4
+    return min(limits)
+
+
+def usable_bytes() -> int:
+    """The default budget, which leaves room for the system and for the interpreter itself."""
+    total = total_bytes()
+    if recommended := mx.device_info().get("max_recommended_working_set_size"):
+        return int(recommended)
+    if current_gpu() == "cuda":  # the driver's context and libraries are on the card too
+        return max(min(total * 9 // 10, total - 2 * GIB), 0)
+    return max(min(total * 3 // 4, total - 512 * MIB), 0)

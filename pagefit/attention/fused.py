@@ -6,6 +6,7 @@ from pagefit.attention import device
 from pagefit.attention.batch import Batch
 from pagefit.attention.kernels import Kernel
 from pagefit.attention.merge import Partials, kernel_sinks, merge
+from pagefit.attention.pacing import settled
 from pagefit.attention.policy import KERNEL_HEAD_DIMS, FusedTile, Gpu, fused_tile, launch_queries
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.scoring import Scoring
@@ -43,10 +44,10 @@ def attend(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, gpu: Gpu) -
     """`[queries, heads, D]` in and out."""
     most = launch_queries(gpu, max(span.key_count for span in batch.spans), *q.shape[1:])
     if batch.query_count > most:
-        blocks = batch.blocks(most)
-        return mx.concatenate(
-            [attend(q[b.rows], kv, b.batch, b.scoring(scoring), gpu) for b in blocks]
+        launches = (
+            attend(q[b.rows], kv, b.batch, b.scoring(scoring), gpu) for b in batch.blocks(most)
         )
+        return mx.concatenate([settled(output) for output in launches])
     if batch.grid(_tile(gpu, q.shape[2]).rows, None).splits > 1:
         # Too few queries to fill the GPU, as in a short turn after a long history.
         return merge(partials(q, kv, batch, scoring, gpu), scoring.sinks, q.dtype, gpu)

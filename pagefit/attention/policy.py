@@ -84,13 +84,24 @@ def split_keys(
         return [_share(count, min(splits, _MAX_GRID_HEIGHT)) for count in counts]
     group = heads // kv_heads
     reads = sum(kv_heads * -(-queries * group // tile_rows) * keys for queries, keys in lengths)
-    most_splits = max(MAX_PARTIALS // (heads * sum(queries for queries, _ in lengths)), 1)
-    size = max(_MIN_SPLIT_KEYS, -(-reads // _TARGET_THREADGROUPS), -(-max(counts) // most_splits))
+    most = _most_chosen_splits(heads * sum(queries for queries, _ in lengths))
+    size = max(_MIN_SPLIT_KEYS, -(-reads // _TARGET_THREADGROUPS), -(-max(counts) // most))
     return [_share(count, -(-count // size)) for count in counts]
 
 
 def split_count(lengths: Lengths, sizes: Sequence[int]) -> int:
     return max(1, *(-(-keys // size) for (_, keys), size in zip(lengths, sizes, strict=True)))
+
+
+def most_splits(rows: int, keys: int, splits: int | None) -> int:
+    """A bound on `split_count` for sequences of up to `keys` keys."""
+    if splits is not None:
+        return min(splits, pages_for(keys))
+    return min(_most_chosen_splits(rows), -(-keys // _MIN_SPLIT_KEYS))
+
+
+def _most_chosen_splits(rows: int) -> int:
+    return max(MAX_PARTIALS // rows, 1)
 
 
 def _share(keys: int, splits: int) -> int:

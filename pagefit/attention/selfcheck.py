@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -45,34 +45,46 @@ class Check:
     failure: str | None
 
 
+def expected_kernels(gpu: Gpu | None, shape: Heads, decode_splits: int | None) -> Kernels:
+    """The kernels that exist for this model on that GPU."""
+    obstacles = fused.obstacles(gpu, shape.dtype, shape.head_dim)
+    return Kernels(
+        write=gpu,
+        decode=gpu if shape.head_dim in KERNEL_HEAD_DIMS else None,
+        fused=None if obstacles else gpu,
+        recurrent=gpu if gpu and shape.delta and recurrent.has_kernel(gpu, shape.delta) else None,
+        decode_splits=decode_splits,
+        why_not_fused="; ".join(obstacles),
+    )
+
+
 def choose_kernels(gpu: Gpu | None, shape: Heads, decode_splits: int | None) -> Kernels:
-    """The kernels that this model can use and that pass. The portable route does the rest."""
-    checks = run_checks(gpu, shape) if gpu else []
-    for check in checks:
+    """Those of them that pass on this device. The portable routes do the rest."""
+    failed: dict[str, Any] = {}
+    for check in run_checks(gpu, shape) if gpu else ():
         if check.failure:
+            failed[check.kernel] = None
             log.warning(
                 "The %s %s kernel failed its self-check (%s). The portable route takes over.",
                 *(gpu, check.kernel, check.failure),
             )
-    passed: dict[str, Any] = {check.kernel: gpu for check in checks if not check.failure}
-    obstacles = fused.obstacles(gpu, shape.dtype, shape.head_dim)
-    obstacles += ["it failed its self-check" for c in checks if c.kernel == "fused" and c.failure]
-    return Kernels(**passed, decode_splits=decode_splits, why_not_fused="; ".join(obstacles))
+    if "fused" in failed:
+        failed["why_not_fused"] = "it failed its self-check"
+    return replace(expected_kernels(gpu, shape, decode_splits), **failed)
 
 
 def run_checks(gpu: Gpu | None, shape: Heads) -> list[Check]:
     """Without a GPU, the portable routes are checked."""
+    kernels, tolerance = expected_kernels(gpu, shape, None), _TOLERANCES[shape.dtype]
     checks = [_run("write", lambda: _write_error(gpu, shape), tolerance=0)]
     writer = None if checks[0].failure else gpu
-    tolerance = _TOLERANCES[shape.dtype]
-    if shape.head_dim in KERNEL_HEAD_DIMS:
+    if kernels.decode == gpu:
         checks.append(_run("decode", lambda: _decode_error(gpu, writer, shape), tolerance))
-    if gpu is None or not fused.obstacles(gpu, shape.dtype, shape.head_dim):
-        checks.append(
-            _run("fused" if gpu else "tiled", lambda: _prefill_error(gpu, writer, shape), tolerance)
-        )
-    if (delta := shape.delta) and (gpu is None or recurrent.has_kernel(gpu, delta)):
-        measure = partial(recurrent.self_check_error, gpu, delta, shape.dtype)
+    if kernels.fused == gpu:
+        name = "fused" if gpu else "tiled"
+        checks.append(_run(name, lambda: _prefill_error(gpu, writer, shape), tolerance))
+    if kernels.recurrent == gpu and shape.delta:
+        measure = partial(recurrent.self_check_error, gpu, shape.delta, shape.dtype)
         checks.append(_run("recurrent", measure, _RULE_TOLERANCES[shape.dtype]))
     return checks
 

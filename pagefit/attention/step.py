@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from pagefit.attention import recurrent, routes
 from pagefit.attention.batch import Batch
+from pagefit.attention.pacing import Pacer
 from pagefit.attention.plan import LayerGroup, Route, Span, StepPlan
 from pagefit.attention.policy import Kernels
 from pagefit.attention.pool import PagedKV, Slots
@@ -23,6 +24,15 @@ class Pools:
     states: Mapping[int, StatePool]
 
 
+@dataclass(frozen=True)
+class Pace:
+    """The most that each block of a step allocates, and who is told of it."""
+
+    pacer: Pacer
+    mixer_bytes: Mapping[int, int]  # by layer
+    mlp_bytes: int
+
+
 class Step:
     def __init__(
         self,
@@ -31,7 +41,9 @@ class Step:
         pools: Pools,
         heads: int,
         kernels: Kernels,
+        pace: Pace,
     ) -> None:
+        self._pace = pace
         self.positions = mx.array(plan.positions())
         self._pools = pools
         self._kernels = kernels
@@ -48,6 +60,12 @@ class Step:
             ]
             slots = Slots(plan.written_slots(index))
             self._by_layer |= dict.fromkeys(group.layers, (slots, batches))
+
+    def before_mixer(self, layer: int, x: mx.array) -> None:
+        self._pace.pacer.make_room(self._pace.mixer_bytes[layer], x)
+
+    def before_mlp(self, x: mx.array) -> None:
+        self._pace.pacer.make_room(self._pace.mlp_bytes, x)
 
     def attend(
         self, layer: int, q: mx.array, k: mx.array, v: mx.array, scoring: Scoring

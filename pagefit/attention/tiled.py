@@ -1,25 +1,22 @@
 """Attention in MLX operations, one tile at a time in FP32. It runs anywhere, at any head size."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import TypeVar
 
 import mlx.core as mx
 
 from pagefit.attention.batch import Batch
 from pagefit.attention.merge import LOWEST, Partials, fold, join, merge
+from pagefit.attention.pacing import settled
 from pagefit.attention.plan import Span
 from pagefit.attention.policy import TILE_KEYS, TILE_QUERIES
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.scoring import Scoring
 
-T = TypeVar("T")
-
 
 def attend(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring) -> mx.array:
     """`[queries, heads, D]` in and out."""
     blocks = _blocks(q, kv, batch, scoring, [TILE_KEYS] * len(batch.spans))
-    return mx.concatenate([_settled(merge(b, scoring.sinks, q.dtype, gpu=None)) for b in blocks])
+    return mx.concatenate([settled(merge(b, scoring.sinks, q.dtype, gpu=None)) for b in blocks])
 
 
 def partials(
@@ -41,7 +38,7 @@ def _blocks(
         queries = q[block.rows]
         for start, end in _tiles(span, kv.page_tokens, own, tile_keys[block.span_index]):
             if pending_keys + end - start > TILE_KEYS:
-                _settled(pending)
+                settled(pending)
                 pending, pending_keys = [], 0
             tile = attend_tile(queries, kv, span, start, end, own)
             result = tile if result is None else fold(join([result, tile]))
@@ -77,12 +74,6 @@ def _tiles(span: Span, page_tokens: int, scoring: Scoring, size: int) -> Iterato
     for start, end in span.stretches(page_tokens):
         stop = min(end, last)
         yield from ((at, min(at + size, stop)) for at in range(max(start, first), stop, size))
-
-
-def _settled(arrays: T) -> T:
-    with suppress(ValueError):  # under mx.compile or mx.vmap, nothing can be evaluated yet
-        mx.eval(arrays)
-    return arrays
 
 
 def _nothing(queries: int, heads: int, head_dim: int) -> Partials:

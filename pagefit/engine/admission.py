@@ -1,46 +1,80 @@
-"""Refuse at once a request that could never run."""
+"""Give each request its plan, or refuse it at once because it could never run."""
 
-from pagefit.attention.plan import PrefillRoute
-from pagefit.attention.policy import Gpu
-from pagefit.engine.options import RouteChoice
+from dataclasses import dataclass
+
+from pagefit.attention.policy import Plan
+from pagefit.engine.capacity import Capacity
+from pagefit.engine.options import EngineOptions
+from pagefit.engine.policy import Policy
 from pagefit.engine.request import ContextTooLong, InvalidRequest, Request
-from pagefit.models.geometry import Geometry
-
-_MOST_COMPOSED_KEYS = 8192
+from pagefit.sizes import format_size
 
 
-def check(request: Request, geometry: Geometry, max_context: int) -> None:
-    tokens = len(request.prompt)
-    if not tokens:
-        raise InvalidRequest("prompt", "The prompt has no tokens.")
-    if tokens + (request.max_tokens != 0) > max_context:
-        way_out = "Shorten it."
-        if max_context < geometry.max_context:
-            way_out = (
-                "Shorten it, or start the server with a larger --max-context "
-                f"(the model allows {geometry.max_context})."
-            )
-        raise ContextTooLong(
-            f"The maximum context length is {max_context} tokens, reply included, "
-            f"and the prompt has {tokens} tokens. {way_out}"
+@dataclass(frozen=True)
+class Admission:
+    policy: Policy
+    capacity: Capacity
+    options: EngineOptions
+
+    def plan(self, request: Request) -> Plan:
+        self._check_length(request)
+        self._check_tokens(request)
+        route = request.route or self.options.prefill_route
+        if route == "fused" and (why := self.policy.footprint.target.kernels.why_not_fused):
+            raise InvalidRequest("route", f"The fused route cannot run: {why}.")
+        final_tokens, offered = self.capacity.max_context, self.capacity.allowance_bytes
+        if request.max_tokens is not None:
+            final_tokens = min(len(request.prompt) + request.max_tokens, final_tokens)
+        asked = offered if request.workspace_bytes is None else request.workspace_bytes
+        if plan := self.policy.choose(final_tokens, min(asked, offered), route):
+            return plan
+        least = self.policy.least_bytes(final_tokens, route)
+        needs = (
+            f"At {final_tokens:,} tokens, prompt and reply together, this request needs "
+            f"{format_size(least, round_up=True)} of workspace"
         )
-    last = geometry.vocab_size - 1
-    for field in ("prompt", "logit_bias"):
-        ids = request.prompt if field == "prompt" else request.sampling.logit_bias
-        for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token <= last:
-                raise InvalidRequest(
-                    field, f"{field} has the token id {token}; the vocabulary is 0 to {last}."
-                )
+        if least <= offered:
+            raise InvalidRequest("workspace_bytes", f"{needs}, and it allows {format_size(asked)}.")
+        raise InvalidRequest(
+            "route",
+            f"{needs} on the {route} route, and the server has {format_size(offered)}. "
+            "Let the server choose the route, or lower max_tokens.",
+        )
 
+    def _check_length(self, request: Request) -> None:
+        tokens, limit = len(request.prompt), self.capacity.max_context
+        if not tokens:
+            raise InvalidRequest("prompt", "The prompt has no tokens.")
+        if tokens + (request.max_tokens != 0) > limit:
+            raise ContextTooLong(
+                f"The maximum context length is {limit} tokens, reply included, and the prompt "
+                f"has {tokens} tokens. {self._ways_out(tokens + 1)}"
+            )
 
-def choose_route(
-    wanted: RouteChoice, keys: int, gpu: Gpu | None, why_not_fused: str
-) -> PrefillRoute:
-    if wanted == "fused" and why_not_fused:
-        raise InvalidRequest("route", f"The fused route cannot run: {why_not_fused}.")
-    if wanted != "auto":
-        return wanted
-    if keys <= _MOST_COMPOSED_KEYS and (gpu != "cuda" or why_not_fused):
-        return "composed"
-    return "tiled" if why_not_fused else "fused"
+    def _ways_out(self, tokens: int) -> str:
+        capacity, options = self.capacity, self.options
+        window = self.policy.footprint.geometry.max_context
+        if tokens > window:
+            return f"Shorten it: the model allows {window}."
+        limits = {
+            "--max-context": options.max_context,
+            "--kv-cache-tokens": options.kv_cache_tokens,
+        }
+        flags = [flag for flag, limit in limits.items() if limit and limit < tokens]
+        flags = flags or ["--memory-budget" if options.memory_budget else "--max-context"]
+        budget, kv = format_size(capacity.budget_bytes), format_size(capacity.kv_bytes)
+        return (
+            f"The budget of {budget} has {kv} of KV cache. Shorten the prompt, or start the server "
+            f"with a larger {' and '.join(flags)} (the model allows {window}). "
+            f"`pagefit plan --context {tokens}` says what that takes."
+        )
+
+    def _check_tokens(self, request: Request) -> None:
+        last = self.policy.footprint.geometry.vocab_size - 1
+        for field in ("prompt", "logit_bias"):
+            ids = request.prompt if field == "prompt" else request.sampling.logit_bias
+            for token in (min(ids, default=0), max(ids, default=0)):
+                if not 0 <= token <= last:
+                    raise InvalidRequest(
+                        field, f"{field} has the token id {token}; the vocabulary is 0 to {last}."
+                    )

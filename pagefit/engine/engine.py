@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from pagefit.attention.plan import PrefillRoute
 from pagefit.attention.policy import Plan
-from pagefit.engine import admission, startup
+from pagefit.engine import startup
 from pagefit.engine.loop import Loop
 from pagefit.engine.options import EngineOptions
 from pagefit.engine.request import (
@@ -54,8 +54,11 @@ class Ticket:
         """Stop one request, or all, before the next step. It is harmless after their end."""
         self._cancel(self._sequences if index is None else [self._sequences[index]])
 
+    def plan(self, index: int) -> Plan:
+        return self._sequences[index].plan
+
     def route(self, index: int) -> PrefillRoute:
-        return self._sequences[index].plan.route
+        return self.plan(index).route
 
     def cached_tokens(self, index: int) -> int:
         """How much of the prompt did not have to be computed. Final once an event has come."""
@@ -102,16 +105,12 @@ class Engine:
 
     def submit(self, requests: abc.Sequence[Request], listener: Listener) -> Ticket:
         """Take all the requests, or raise `Refused` and take none."""
-        limit = self._max_running + self._options.max_queue
+        limit = self.capacity.max_running + self._options.max_queue
         if len(requests) > limit:
             raise InvalidRequest(
                 "n", f"That is {len(requests)} completions; the server takes {limit} at once."
             )
-        for request in requests:
-            admission.check(request, self._geometry, self.max_context)
-        sequences = [
-            Sequence(request, self.max_context, Plan(self._route(request))) for request in requests
-        ]
+        sequences = [Sequence(r, self.max_context, self._admission.plan(r)) for r in requests]
         ticket = Ticket(listener, sequences, self._cancel)
         with self._changed:
             if self._closed:
@@ -124,13 +123,9 @@ class Engine:
             self._live |= {sequence: (ticket, index) for index, sequence in enumerate(sequences)}
             self._arrived += sequences
             self._changed.notify()
+        for reason in dict.fromkeys(sequence.plan.reason for sequence in sequences):
+            log.info("Plan: %s", reason)
         return ticket
-
-    def _route(self, request: Request) -> PrefillRoute:
-        wanted, kernels = request.route or self._options.prefill_route, self._kernels
-        return admission.choose_route(
-            wanted, len(request.prompt), kernels.fused, kernels.why_not_fused
-        )
 
     def _cancel(self, sequences: list[Sequence]) -> None:
         with self._changed:
@@ -159,10 +154,9 @@ class Engine:
             mx.clear_streams()
 
     def _prepare(self) -> Loop:
-        model = self._load()
-        capacity, self._kernels, scheduler, runner = startup.prepare(model, self._options)
-        self._geometry, self._max_running = model.geometry, capacity.max_running
-        self.max_context = capacity.max_context
+        self._admission, scheduler, runner = startup.prepare(self._load(), self._options)
+        self.capacity, self.resting_bytes = self._admission.capacity, runner.resting_bytes
+        self.max_context = self.capacity.max_context
         return Loop(scheduler, runner, self._report)
 
     def _serve(self, loop: Loop) -> None:
@@ -192,8 +186,11 @@ class Engine:
         self._stats = Stats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            pages_used=sum(pool.used for pool in scheduler.pools),
-            pages_total=sum(pool.size for pool in scheduler.pools),
+            pages_used=scheduler.pages_used,
+            pages_total=scheduler.pages_total,
+            pages_cached=scheduler.pages_cached,
+            set_aside=scheduler.set_aside,
+            memory_budget_bytes=self.capacity.budget_bytes,
             steps=loop.steps,
             peak_memory_bytes=mx.get_peak_memory(),
         )

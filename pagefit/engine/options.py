@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from pagefit.sizes import Budget
+
 RouteChoice = Literal["auto", "composed", "fused", "tiled"]
 
 
@@ -10,6 +12,8 @@ RouteChoice = Literal["auto", "composed", "fused", "tiled"]
 class EngineOptions:
     """Each field is the setting of the same name. None lets the engine choose."""
 
+    memory_budget: Budget | None = None
+    prefix_cache: bool = True
     max_context: int | None = None
     kv_cache_tokens: int | None = None
     prefill_step_size: int | None = None

@@ -1,23 +1,24 @@
 """Run scheduled chunks through the model. Only the engine's thread calls this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import numpy as np
 
+from pagefit.attention.pacing import Pacer
 from pagefit.attention.plan import StepPlan
-from pagefit.attention.policy import Kernels
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.recurrent import StatePool
-from pagefit.attention.step import Pools, Step
+from pagefit.attention.step import Pace, Pools, Step
 from pagefit.engine.capacity import Capacity
 from pagefit.engine.request import Score
-from pagefit.engine.sampler import sample
+from pagefit.engine.sampler import arrays_needed, sample
 from pagefit.engine.scores import Scores
 from pagefit.engine.sequence import Chunk, Sequence
+from pagefit.models.footprint import Blocks, Footprint, Work
 from pagefit.models.paged import PagedModel
 
-_PROMPT_ROWS_AT_ONCE = 64  # each row of logits is as long as the vocabulary
+_SCORING_ARRAYS = 10
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Forward:
     chunks: list[Chunk]
     drawing: list[Sequence]
     result: mx.array  # logits for `drawing` or, if nobody draws, the last hidden state
+    spare_bytes: int = 0  # for sampling
 
 
 @dataclass(frozen=True)
@@ -34,28 +36,38 @@ class Draw:
     """A step whose sampling has been launched too."""
 
     forward: Forward
-    tokens: mx.array  # one for each drawing sequence, and at least one
-    scores: Scores | None
+    scores: list[tuple[list[Sequence], Scores]]
     # On CUDA, reading an array moves it, so the host reads a copy that no later step uses.
     host_tokens: mx.array
 
+    @property
+    def tokens(self) -> mx.array:
+        """One for each drawing sequence, and at least one."""
+        return self.forward.result
+
     def read(self) -> list[tuple[Sequence, int, Score | None]]:
         """Wait for the step."""
-        sequences = self.forward.drawing
-        tops = [sequence.request.top_logprobs for sequence in sequences]
         tokens = np.array(self.host_tokens).tolist()
-        scores = self.scores.read([top or 0 for top in tops]) if self.scores else []
+        scores: dict[Sequence, Score] = {}
+        for sequences, arrays in self.scores:
+            read = arrays.read([sequence.request.top_logprobs or 0 for sequence in sequences])
+            scores |= zip(sequences, read, strict=True)
         return [
-            (sequence, tokens[row], None if tops[row] is None else scores[row])
-            for row, sequence in enumerate(sequences)
+            (s, tokens[row], None if s.request.top_logprobs is None else scores[s])
+            for row, s in enumerate(self.forward.drawing)
         ]
 
 
 class Runner:
-    def __init__(self, model: PagedModel, capacity: Capacity, kernels: Kernels) -> None:
+    def __init__(self, model: PagedModel, capacity: Capacity, footprint: Footprint) -> None:
         self._model = model
-        self._kernels = kernels
+        self._footprint = footprint
+        self._kernels = footprint.target.kernels
         self._pools = _allocate(model, capacity)
+        self._workspace_bytes = capacity.workspace_bytes
+        mx.synchronize()
+        self.resting_bytes = mx.get_active_memory()  # the weights and pools
+        self._pacer = Pacer(self.resting_bytes, runs_ahead=self.overlaps)
 
     @property
     def overlaps(self) -> bool:
@@ -65,37 +77,52 @@ class Runner:
     def forward(self, chunks: list[Chunk], previous: Draw | None) -> Forward:
         # Neighbours share a call: of attention on one route, of the delta rule at one length.
         chunks = sorted(chunks, key=lambda chunk: (chunk.route, chunk.count))
-        plan = StepPlan(
-            routes=tuple(chunk.route for chunk in chunks),
-            spans=tuple(zip(*(chunk.spans for chunk in chunks), strict=True)),
+        blocks = self._footprint.blocks(
+            [Work(c.route, c.count, c.position + c.count) for c in chunks]
         )
-        geometry = self._model.geometry
-        step = Step(plan, geometry.groups, self._pools, geometry.heads, self._kernels)
-        hidden = self._model.hidden(_input_tokens(chunks, previous), step)
+        room_bytes = self._room_bytes(chunks)
+        self._pacer.ceiling_bytes = self.resting_bytes + room_bytes
+        self._pacer.make_room(blocks.carried + blocks.mlp)
+        hidden = self._model.hidden(_input_tokens(chunks, previous), self._step(chunks, blocks))
 
         ends = np.cumsum([chunk.count for chunk in chunks]).tolist()
+        spare_bytes = room_bytes - blocks.carried
         for chunk, end in zip(chunks, ends, strict=True):
             if chunk.sequence.request.score_prompt:
-                self._score_prompt(chunk, hidden[end - chunk.count : end])
+                self._score_prompt(chunk, hidden[end - chunk.count : end], spare_bytes)
         rows = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.draws]
+        logits_bytes = self._footprint.logits_bytes(len(rows))
+        self._pacer.make_room(logits_bytes, hidden)
         if rows:
-            wanted = hidden if len(rows) == ends[-1] else hidden[mx.array(rows)]
-            result = self._model.logits(wanted).astype(mx.float32)
+            result = self._model.logits(hidden if len(rows) == ends[-1] else hidden[mx.array(rows)])
         else:
             result = hidden[-1:]
-        if self.overlaps:
-            mx.async_eval(result)
-        return Forward(chunks, [chunk.sequence for chunk in chunks if chunk.draws], result)
+        self._pacer.launch(result)
+        drawing = [chunk.sequence for chunk in chunks if chunk.draws]
+        return Forward(chunks, drawing, result, spare_bytes - logits_bytes)
 
     def draw(self, forward: Forward) -> Draw:
         """Every earlier token of the drawing sequences must have been read by now."""
-        logits, sequences = forward.result, forward.drawing
-        tokens = sample(logits, sequences) if sequences else logits.argmax(-1).astype(mx.int32)
-        tops = [s.request.top_logprobs for s in sequences if s.request.top_logprobs is not None]
-        scores = Scores(logits, tokens, max(tops)) if tops else None
-        draw = Draw(forward, tokens, scores, host_tokens=tokens + 0)
-        launch = mx.async_eval if self.overlaps else mx.eval
-        launch(draw.tokens, draw.host_tokens, scores.arrays if scores else ())
+        row_bytes = self._footprint.sampling_bytes(
+            arrays_needed([s.request for s in forward.drawing])
+        )
+        at_once = max(forward.spare_bytes // row_bytes, 1)
+        drawn: list[mx.array] = []
+        scores: list[tuple[list[Sequence], Scores]] = []
+        for first in range(0, len(forward.drawing), at_once):
+            sequences = forward.drawing[first : first + at_once]
+            self._pacer.make_room(
+                len(sequences) * row_bytes, [drawn, [s.arrays for _, s in scores]]
+            )
+            logits = forward.result[first : first + at_once].astype(mx.float32)
+            drawn.append(sample(logits, sequences))
+            tops = [top for s in sequences if (top := s.request.top_logprobs) is not None]
+            if tops:
+                scores.append((sequences, Scores(logits, drawn[-1], max(tops))))
+            del logits  # or it would outlive the wait for room
+        tokens = mx.concatenate(drawn) if drawn else forward.result.argmax(-1).astype(mx.int32)
+        draw = Draw(replace(forward, result=tokens), scores, host_tokens=tokens + 0)
+        self._pacer.launch([tokens, draw.host_tokens, [s.arrays for _, s in scores]])
         return draw
 
     def settle(self) -> None:
@@ -104,15 +131,36 @@ class Runner:
         mx.eval([(pool.states, pool.tails, pool.receipt) for pool in self._pools.states.values()])
         mx.synchronize()
 
-    def _score_prompt(self, chunk: Chunk, hidden: mx.array) -> None:
-        sequence = chunk.sequence
+    def _room_bytes(self, chunks: list[Chunk]) -> int:
+        """The whole workspace, unless the step holds only a request that asked for less."""
+        sequence = chunks[0].sequence
+        if len(chunks) == 1 and sequence.request.workspace_bytes is not None:
+            return sequence.plan.workspace_bytes
+        return self._workspace_bytes
+
+    def _step(self, chunks: list[Chunk], blocks: Blocks) -> Step:
+        geometry = self._model.geometry
+        plan = StepPlan(
+            routes=tuple(chunk.route for chunk in chunks),
+            spans=tuple(zip(*(chunk.spans for chunk in chunks), strict=True)),
+        )
+        groups = zip(geometry.groups, blocks.mixers, strict=True)
+        mixers = {layer: size for group, size in groups for layer in group.layers}
+        pace = Pace(self._pacer, mixers, blocks.mlp)
+        return Step(plan, geometry.groups, self._pools, geometry.heads, self._kernels, pace)
+
+    def _score_prompt(self, chunk: Chunk, hidden: mx.array, spare_bytes: int) -> None:
+        sequence, footprint = chunk.sequence, self._footprint
         top = sequence.request.top_logprobs or 0
+        row_bytes = footprint.logits_bytes(1) + footprint.sampling_bytes(_SCORING_ARRAYS)
+        at_once = max(spare_bytes // row_bytes, 1)
         end = min(chunk.position + chunk.count, sequence.prompt_tokens - 1)
-        for start in range(len(sequence.prompt_scores), end, _PROMPT_ROWS_AT_ONCE):
-            stop = min(start + _PROMPT_ROWS_AT_ONCE, end)
-            logits = self._model.logits(hidden[start - chunk.position : stop - chunk.position])
+        for start in range(len(sequence.prompt_scores), end, at_once):
+            stop = min(start + at_once, end)
+            self._pacer.make_room((stop - start) * row_bytes, hidden)
+            rows = hidden[start - chunk.position : stop - chunk.position]
             following = mx.array(sequence.tokens[start + 1 : stop + 1])
-            scores = Scores(logits.astype(mx.float32), following, top)
+            scores = Scores(self._model.logits(rows).astype(mx.float32), following, top)
             sequence.prompt_scores += scores.read([top] * (stop - start))
 
 

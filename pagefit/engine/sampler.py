@@ -5,13 +5,30 @@ import hashlib
 import mlx.core as mx
 import numpy as np
 
-from pagefit.engine.request import Sampling
+from pagefit.engine.request import Request, Sampling
 from pagefit.engine.sequence import Sequence
 
 NO_TOKEN = -1
 """Drawn for a row whose logits hold a NaN or an infinity."""
 
 _GREEDY_BELOW = 1e-5  # dividing by less overflows
+
+
+def arrays_needed(requests: list[Request]) -> int:
+    """How many float32 arrays as long as the vocabulary each row takes, scores included.
+
+    One row's option runs the operation for every row beside it.
+    """
+    rules = [request.sampling for request in requests]
+    drawing = [rule for rule in rules if rule.temperature >= _GREEDY_BELOW]
+    return (
+        2
+        + any(rule.repetition_penalty != 1 for rule in rules)
+        + any(r.logit_bias or r.presence_penalty or r.frequency_penalty for r in rules)
+        + 10 * bool(drawing)
+        + 12 * any(rule.top_k or rule.top_p < 1 for rule in drawing)
+        + 8 * any(request.top_logprobs is not None for request in requests)
+    )
 
 
 def sample(logits: mx.array, sequences: list[Sequence]) -> mx.array:

@@ -1,7 +1,7 @@
 """Find a checkpoint's files, on disk or on the hub, and read its configuration."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,20 +42,25 @@ class Checkpoint:
 
 def open_checkpoint(name: str, *, weights: bool = True) -> Checkpoint:
     """Open a folder or a hub id. An unsupported model is refused before its weights download."""
-    local = Path(name).expanduser()
-    if local.is_file():
-        raise StartupError(f"{name} is a file. Give the folder that holds config.json.")
-    on_hub = not local.is_dir()
-    folder = _download(name, ["config.json"]) if on_hub else local
-    if not (folder / "config.json").is_file():
-        raise StartupError(f"{name} has no config.json, so it is not a model in safetensors form.")
-    config = _read_json(folder / "config.json")
-    geometry = Geometry.from_config(config)
-    if on_hub:
+    checkpoint = open_config(name)
+    folder = checkpoint.folder
+    if not Path(name).expanduser().is_dir():
         folder = _download(name, _TEXT_FILES + (_WEIGHT_FILES if weights else []))
     generation = folder / "generation_config.json"
     generation_config = _read_json(generation) if generation.is_file() else {}
-    return Checkpoint(name, folder, config, generation_config, geometry)
+    return replace(checkpoint, folder=folder, generation_config=generation_config)
+
+
+def open_config(name: str) -> Checkpoint:
+    """Reads, and if need be downloads, config.json alone."""
+    local = Path(name).expanduser()
+    if local.is_file():
+        raise StartupError(f"{name} is a file. Give the folder that holds config.json.")
+    folder = local if local.is_dir() else _download(name, ["config.json"])
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"{name} has no config.json, so it is not a model in safetensors form.")
+    config = _read_json(folder / "config.json")
+    return Checkpoint(name, folder, config, {}, Geometry.from_config(config))
 
 
 def _download(name: str, patterns: list[str]) -> Path:

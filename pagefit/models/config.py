@@ -48,14 +48,14 @@ def number(config: Config, key: str) -> float | None:
     return value
 
 
-def _section(config: Config, key: str) -> Config:
+def section(config: Config, key: str) -> Config:
     if not isinstance(section := config.get(key) or {}, dict):
         raise StartupError(f"{key} in config.json must be an object, not {section!r}.")
     return section
 
 
 def _unnest(published: Config) -> Config:
-    if not (text := _section(published, "text_config")):
+    if not (text := section(published, "text_config")):
         return published
     outer = {key: published[key] for key in _OUTER_KEYS if published.get(key) is not None}
     tied = any(part.get("tie_word_embeddings") for part in (published, text))
@@ -68,8 +68,8 @@ def _layer_types(config: Config, family: Family) -> list[str]:
     if kinds is None and family.period_key:
         kinds = _periodic(layers, size(config, family.period_key), family.other_layers)
     elif kinds is None:
-        windowed = config.get("use_sliding_window")
-        full = config.get("max_window_layers", layers) if windowed else layers
+        full = config.get("max_window_layers") if config.get("use_sliding_window") else layers
+        full = 0 if full == 0 else size({"max_window_layers": full}, "max_window_layers", layers)
         kinds = [FULL if i < full else SLIDING for i in range(layers)]
     if not isinstance(kinds, list) or len(kinds) != layers:
         raise StartupError(f"layer_types in config.json must list all {layers} layers.")
@@ -93,14 +93,14 @@ def _rope(config: Config, family: Family, kind: str) -> Config:
         "rope_theta": config.get("rope_theta") or _ROPE_THETA,
         "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
     }
-    saved, scaling = _section(config, "rope_parameters"), _section(config, "rope_scaling")
+    saved, scaling = section(config, "rope_parameters"), section(config, "rope_scaling")
     by_kind = FULL in saved or SLIDING in saved
     if kind == SLIDING and "rope_local_base_freq" in family.defaults:
         # These layers have a base of their own, and look too short a way back to need scaling.
         rope["rope_theta"] = config["rope_local_base_freq"]
-        rope |= _section(saved, kind)
+        rope |= section(saved, kind)
     else:
-        rope |= (_section(saved, kind) if by_kind else saved) | scaling
+        rope |= (section(saved, kind) if by_kind else saved) | scaling
     rope["rope_type"] = rope.pop("type", None) or rope.get("rope_type") or "default"
     if rope["rope_type"] == "yarn":
         rope.setdefault("original_max_position_embeddings", trained_context(config))
@@ -116,7 +116,7 @@ def _refuse_unsupported_options(config: Config, family: Family) -> None:
         _require(config, key, value)
     _require(config, "model_file")
     if "quantization" not in config:
-        _require(_section(config, "quantization_config"), "quant_method")
+        _require(section(config, "quantization_config"), "quant_method")
     for rope in config["rope_parameters"].values():
         _require(rope, "rope_type", *_ROPE_TYPES)
         _require(rope, "attention_factor")

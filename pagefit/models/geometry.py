@@ -4,8 +4,22 @@ from dataclasses import dataclass
 
 from pagefit.attention.plan import PAGE_TOKENS, DeltaShape, LayerGroup
 from pagefit.errors import StartupError
-from pagefit.models.config import Config, number, size, text_config, trained_context
+from pagefit.models.config import Config, number, section, size, text_config, trained_context
 from pagefit.models.families import LINEAR, SLIDING
+
+
+@dataclass(frozen=True)
+class WeightSizes:
+    total_bytes: int
+    loading_bytes: int  # the most that is held while they are read and converted
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    per_token: int
+    width: int
+    shared_width: int
 
 
 @dataclass(frozen=True)
@@ -20,6 +34,12 @@ class Geometry:
     groups: tuple[LayerGroup, ...]
     delta: DeltaShape | None = None  # of the recurrent layers, if there are any
     softcap: float | None = None  # of attention's scores
+    hidden: int = 0
+    mlp: int = 0  # the width of the dense MLPs, if there are any
+    experts: Experts | None = None
+    gated: bool = False  # attention's output is
+    caps_logits: bool = False
+    quantised_group: int | None = None
 
     def window(self, layer: int) -> int | None:
         return next(group.window for group in self.groups if layer in group.layers)
@@ -51,7 +71,33 @@ class Geometry:
             groups=_groups(config),
             delta=_delta(config) if LINEAR in config["layer_types"] else None,
             softcap=number(config, "attn_logit_softcapping"),
+            hidden=size(config, "hidden_size"),
+            mlp=size(config, "intermediate_size") if _has_dense_layers(config) else 0,
+            experts=_experts(config) if config.get("num_experts") else None,
+            gated=bool(config.get("attn_output_gate")),
+            caps_logits=number(config, "final_logit_softcapping") is not None,
+            quantised_group=_quantised_group(config),
         )
+
+
+def _has_dense_layers(config: Config) -> bool:
+    every_layer = size(config, "decoder_sparse_step", 1) == 1 and not config.get("mlp_only_layers")
+    return not (config.get("num_experts") and every_layer)
+
+
+def _experts(config: Config) -> Experts:
+    shared = "shared_expert_intermediate_size"
+    return Experts(
+        count=size(config, "num_experts"),
+        per_token=size(config, "num_experts_per_tok"),
+        width=size(config, "moe_intermediate_size"),
+        shared_width=size(config, shared) if config.get(shared) else 0,
+    )
+
+
+def _quantised_group(config: Config) -> int | None:
+    settings = section(config, "quantization")
+    return size(settings, "group_size") if settings else None
 
 
 def _max_context(config: Config) -> int:

@@ -10,6 +10,20 @@ from pagefit.attention.step import Step
 from pagefit.models.rope import PackedRope
 
 
+class Paced(nn.Module):
+    """Waits for room before an attention or delta layer, and before the MLP that follows it."""
+
+    def __init__(self, mixer: nn.Module) -> None:
+        super().__init__()
+        self.mixer = mixer
+
+    def __call__(self, x: mx.array, mask: None, cache: Step) -> mx.array:
+        cache.before_mixer(self.mixer.layer, x)
+        output: mx.array = self.mixer(x, mask, cache)
+        cache.before_mlp(output)
+        return output
+
+
 class PagedAttention(nn.Module):
     """Keeps the stock layer's projections and norms, and attends through the step's pages."""
 

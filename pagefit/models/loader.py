@@ -10,13 +10,15 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm.utils
 import safetensors
-from mlx.utils import tree_flatten, tree_map_with_path
+from mlx.utils import tree_map_with_path
 
 from pagefit.attention import device
+from pagefit.attention.policy import Gpu
 from pagefit.errors import StartupError
 from pagefit.models.checkpoint import Checkpoint
 from pagefit.models.families import FULL
 from pagefit.models.paged import PagedModel
+from pagefit.models.unread import UnreadWeights, cannot_load, named_weights
 from pagefit.models.weights import Weights, stack_experts, text_weights
 
 _DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
@@ -28,40 +30,63 @@ _UNUSED_SETTINGS = {
     "rope_parameters": None,
     "sliding_window_pattern": 1,
 }
-_MESSAGE_CHARACTERS = 300
 
 
 def load_model(
     checkpoint: Checkpoint, *, dtype: str | None = None, random_weights: bool = False
 ) -> PagedModel:
-    stock = load_layers(checkpoint, dtype=dtype, random_weights=random_weights)
-    return PagedModel(stock, checkpoint.geometry, checkpoint.text_config)
+    """Nothing is allocated until the model's `read_weights`."""
+    layers, unread = open_layers(checkpoint, dtype=dtype, random_weights=random_weights)
+    return PagedModel(layers, unread, checkpoint.geometry, checkpoint.text_config)
 
 
-def load_layers(
+def sketch_model(
+    checkpoint: Checkpoint, gpu: Gpu | None, dtype: str | None, random_weights: bool
+) -> PagedModel:
+    """From config.json alone, the sizes that `load_model` would find on that device."""
+    layers, unread = _open(checkpoint, [], gpu, dtype, random_weights)
+    return PagedModel(layers, unread, checkpoint.geometry, checkpoint.text_config)
+
+
+def open_layers(
     checkpoint: Checkpoint, *, dtype: str | None = None, random_weights: bool = False
-) -> nn.Module:
-    """mlx-lm's layers with their weights, less windows and rotations. Random weights repeat."""
+) -> tuple[nn.Module, UnreadWeights]:
+    """mlx-lm's layers, less windows and rotations. Random weights are the same every time."""
     files = [] if random_weights else _weight_files(checkpoint)
+    return _open(checkpoint, files, device.current_gpu(), dtype, random_weights)
+
+
+def _open(
+    checkpoint: Checkpoint, files: list[Path], gpu: Gpu | None, dtype: str | None, random: bool
+) -> tuple[nn.Module, UnreadWeights]:
     config = checkpoint.text_config
     try:
         mx.random.seed(0)
         model = _build(_config_for_mlx_lm(checkpoint), files)
-        if dtype is None and device.current_gpu() is None:
-            dtype = "float32"  # MLX has no fast 16-bit matmul on the CPU
-        elif dtype is None and random_weights:
-            dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
-        _cast(model, _DTYPES[dtype] if dtype else _main_dtype(model))
-        if random_weights and (quantization := config.get("quantization")):
-            nn.quantize(model, quantization["group_size"], quantization["bits"])
-        # One at a time, so that only one weight ever exists in two dtypes.
-        for weight in _weights(model):
-            mx.eval(weight)
+        if not files:
+            _cast(model, _DTYPES[config.get("dtype") or config.get("torch_dtype") or "bfloat16"])
+            _quantise(model, config.get("quantization"))
+        stored = named_weights(model)
+        # MLX has no fast 16-bit matmul on the CPU.
+        _cast(model, _DTYPES[dtype] if dtype else _main_dtype(model) if gpu else mx.float32)
     except Exception as error:
-        cause = " ".join(str(error).split())[:_MESSAGE_CHARACTERS]
-        raise StartupError(f"Cannot load {checkpoint.name}: {cause}") from error
-    mx.clear_cache()
-    return model
+        raise cannot_load(checkpoint.name, error) from error
+    return model, UnreadWeights(checkpoint.name, stored, named_weights(model), random=random)
+
+
+def _quantise(model: nn.Module, settings: dict[str, Any] | None) -> None:
+    """As mlx-lm's converter does: every layer that divides into groups, bar those listed apart."""
+    if not settings:
+        return
+    default = {key: settings[key] for key in ("group_size", "bits", "mode") if key in settings}
+
+    def choose(path: str, layer: nn.Module) -> Any:
+        if not hasattr(layer, "to_quantized") or layer.weight.shape[-1] % default["group_size"]:
+            return False
+        own = settings.get(path, settings.get(f"language_model.{path}", True))
+        return default if own is True else own
+
+    nn.quantize(model, class_predicate=choose)
 
 
 def _weight_files(checkpoint: Checkpoint) -> list[Path]:
@@ -117,7 +142,8 @@ def _classes(config: dict[str, Any]) -> tuple[type, type]:
             weights = text_weights(weights, with_head=with_head)
             if hasattr(stock, "sanitize"):
                 weights = super().sanitize(weights)
-            return stack_experts(weights)
+            # A view of a larger array would be copied on every step.
+            return {name: mx.contiguous(w) for name, w in stack_experts(weights).items()}
 
     return TextModel, module.ModelArgs
 
@@ -133,9 +159,5 @@ def _cast(model: nn.Module, dtype: mx.Dtype) -> None:
 
 def _main_dtype(model: nn.Module) -> mx.Dtype:
     """The float dtype of most of the weights. A stray float32 norm would promote all the rest."""
-    weights = _weights(model)
+    weights = named_weights(model).values()
     return max(_DTYPES.values(), key=lambda d: sum(w.size for w in weights if w.dtype == d))
-
-
-def _weights(model: nn.Module) -> list[mx.array]:
-    return list(dict(tree_flatten(model.parameters())).values())

@@ -4,7 +4,6 @@ from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_reduce
 from mlx_lm.models.rope_utils import initialize_rope
 
 from pagefit.attention.scoring import Scoring
@@ -14,8 +13,9 @@ from pagefit.models.config import Config, number
 from pagefit.models.delta import PagedDelta
 from pagefit.models.families import LINEAR
 from pagefit.models.geometry import Geometry
-from pagefit.models.layers import GatedAttention, PagedAttention
+from pagefit.models.layers import GatedAttention, Paced, PagedAttention
 from pagefit.models.rope import PackedRope
+from pagefit.models.unread import UnreadWeights
 
 
 class PagedModel:
@@ -24,17 +24,23 @@ class PagedModel:
     Scales, caps, windows and rotations come from `config`, of which mlx-lm ignores some.
     """
 
-    def __init__(self, stock: nn.Module, geometry: Geometry, config: Config) -> None:
-        stock = stock.get("language_model", stock)
+    def __init__(
+        self, stock: nn.Module, unread: UnreadWeights, geometry: Geometry, config: Config
+    ) -> None:
         self.geometry = geometry
-        self.dtype: mx.Dtype = stock.model.norm.weight.dtype
-        self.weights_bytes: int = tree_reduce(lambda n, w: n + w.nbytes, stock.parameters(), 0)
-        self.scorings: dict[int, Scoring] = {}  # by attention layer
-        matvec.replace_linears(stock)
-        self._body = stock.model
-        self._head = _head(stock)
+        self.sizes = unread.sizes
+        self._stock = stock.get("language_model", stock)
+        self._body = self._stock.model
+        self.dtype: mx.Dtype = self._body.norm.weight.dtype
+        self._unread = unread
+        self._config = config
         self._logit_cap = number(config, "final_logit_softcapping")
-        self._replace_layers(stock.layers, config)
+
+    def read_weights(self) -> None:
+        self._unread.read()
+        matvec.replace_linears(self._stock)
+        self._head = _head(self._stock)
+        self._replace_layers(self._stock.layers, self._config)
 
     def hidden(self, tokens: mx.array, step: Step) -> mx.array:
         """`[tokens]` to the final `[tokens, hidden]`."""
@@ -48,17 +54,16 @@ class PagedModel:
 
     def _replace_layers(self, layers: list[nn.Module], config: Config) -> None:
         geometry = self.geometry
-        attention = GatedAttention if config.get("attn_output_gate") else PagedAttention
+        attention = GatedAttention if geometry.gated else PagedAttention
         scale = (number(config, "query_pre_attn_scalar") or geometry.head_dim) ** -0.5
         ropes = {kind: _rope(config, kind, geometry) for kind in config["rope_parameters"]}
         for index, (layer, kind) in enumerate(zip(layers, config["layer_types"], strict=True)):
             if geometry.delta and kind == LINEAR:
-                layer.linear_attn = PagedDelta(layer.linear_attn, index, geometry.delta)
+                layer.linear_attn = Paced(PagedDelta(layer.linear_attn, index, geometry.delta))
                 continue
             scoring = Scoring(scale, window=geometry.window(index), softcap=geometry.softcap)
-            self.scorings[index] = scoring
-            layer.self_attn = attention(
-                layer.self_attn, index, geometry.head_dim, ropes[kind], scoring
+            layer.self_attn = Paced(
+                attention(layer.self_attn, index, geometry.head_dim, ropes[kind], scoring)
             )
 
 

@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 from pagefit.attention.plan import pages_for
+from pagefit.attention.step import Step
 from pagefit.engine import startup
 from pagefit.engine.loop import Loop
 from pagefit.engine.options import EngineOptions
@@ -32,8 +33,8 @@ def alone(hybrid):
 def loop_with(folder, request, **options):
     """An engine's loop that the test steps by hand."""
     model = load_model(open_checkpoint(str(folder)), dtype="float32")
-    capacity, _, scheduler, runner = startup.prepare(model, EngineOptions(**options))
-    sequence = Sequence(request, capacity.max_context)
+    admission, scheduler, runner = startup.prepare(model, EngineOptions(**options))
+    sequence = Sequence(request, admission.capacity.max_context)
     scheduler.add(sequence)
     return Loop(scheduler, runner, lambda _: None), sequence
 
@@ -60,14 +61,10 @@ def test_a_slot_is_reused_after_nan(hybrid, alone):
     assert replies.tokens[1] == alone[0]
 
 
-def test_a_fault_between_layers_leaves_the_slots_usable(hybrid, alone):
-    def fail_after_the_delta_layer(paged):
-        layer = paged._body.layers[1]
-        attention, calls = layer.self_attn, iter(range(10**6))
-        layer.self_attn = lambda *inputs: 1 / 0 if next(calls) == 3 else attention(*inputs)
-        return paged
-
-    with running_engine(hybrid, wrap=fail_after_the_delta_layer, decode_concurrency=1) as engine:
+def test_a_fault_between_layers_leaves_the_slots_usable(hybrid, alone, monkeypatch):
+    attend, calls = Step.attend, iter(range(10**6))  # attention follows the delta layer
+    monkeypatch.setattr(Step, "attend", lambda *a: 1 / 0 if next(calls) == 3 else attend(*a))
+    with running_engine(hybrid, decode_concurrency=1) as engine:
         replies = generate(engine, *REQUESTS[:2])
     assert "division" in replies.endings[0].message
     assert replies.tokens[1] == alone[1]

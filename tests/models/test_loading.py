@@ -10,7 +10,7 @@ from pagefit.errors import StartupError
 from pagefit.models import families
 from pagefit.models.checkpoint import open_checkpoint
 from pagefit.models.geometry import Geometry
-from pagefit.models.loader import load_layers, load_model
+from pagefit.models.loader import load_model, open_layers
 from tests.checkpoints import write_checkpoint
 from tests.engine.driver import generate, greedy, running_engine
 from tests.models.test_parity import YARN, edit_config
@@ -39,6 +39,7 @@ def refusal(folder):
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": "yarn"}, "rope_scaling"),
+        ({"use_sliding_window": True, "max_window_layers": "1"}, "max_window_layers"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"layer_types": ["full_attention", "mamba"]}, "'mamba'"),
         ({"quantization_config": {"quant_method": "fp8"}}, "'fp8'"),
@@ -112,7 +113,7 @@ def test_random_weights_need_only_the_config_and_repeat(folder):
     checkpoint = open_checkpoint(
         str(edit_config(folder, quantization={"bits": 4, "group_size": 32}))
     )
-    first, second = (load_layers(checkpoint, random_weights=True) for _ in range(2))
+    first, second = (open_layers(checkpoint, random_weights=True)[0] for _ in range(2))
     assert first.lm_head.bits == 4
     pairs = zip(tree_flatten(first.parameters()), tree_flatten(second.parameters()), strict=True)
     assert all(mx.array_equal(a, b) for (_, a), (_, b) in pairs)
@@ -131,7 +132,7 @@ def test_random_weights_give_finite_logits(tmp_path, family):
 
 def test_decay_rates_stay_in_float32(tmp_path):
     checkpoint = open_checkpoint(str(write_checkpoint(tmp_path, "qwen3_5")))
-    layer = load_layers(checkpoint, dtype="bfloat16").layers[0].linear_attn
+    layer = open_layers(checkpoint, dtype="bfloat16")[0].layers[0].linear_attn
     assert (layer.A_log.dtype, layer.conv1d.weight.dtype) == (mx.float32, mx.bfloat16)
 
 

@@ -132,7 +132,7 @@ def test_the_text_model_loads_and_nothing_else_is_read(tmp_path, form):
     mx.synchronize()
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    load_model(open_checkpoint(str(published)))
+    load_model(open_checkpoint(str(published))).read_weights()
     assert mx.get_peak_memory() - before < UNREAD_BYTES / 2
     assert_parity(published, stock_folder=plain, lengths=(70, 3), new_tokens=2)
 

@@ -1,0 +1,128 @@
+"""The bytes that each route takes beyond its inputs, its output included.
+
+A GPU holds every intermediate until the work that made it has finished, so these are sums. An
+elementwise operation that reuses its input's buffer adds nothing.
+"""
+
+from dataclasses import dataclass
+
+from pagefit.attention import policy
+from pagefit.attention.plan import PAGE_TOKENS, Route
+from pagefit.attention.policy import TILE_KEYS, TILE_QUERIES, Gpu, Kernels, Lengths
+
+_FLOAT = 4
+# The head sizes at which MLX's own attention builds no score matrix.
+_METAL_FUSED_DIMS, _CUDNN_MOST_DIM = (64, 80, 128), 128
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a model runs."""
+
+    gpu: Gpu | None
+    itemsize: int
+    kernels: Kernels
+    hopper: bool = False
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One kind of attention layer on a target."""
+
+    target: Target
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windowed: bool = False
+    capped: bool = False
+
+    def route_bytes(self, route: Route, lengths: Lengths, *, worst: bool = False) -> int:
+        """`worst` also covers any fewer keys, however a kernel then comes to split them."""
+        kernels = self.target.kernels
+        if route == "composed":
+            joined = self.output_bytes(lengths) if len(lengths) > 1 else 0
+            return sum(self._composed(queries, keys) for queries, keys in lengths) + joined
+        if route == "fused" and kernels.fused:
+            return self._fused(kernels.fused, lengths, worst)
+        if route == "decode" and kernels.decode:
+            rows = self._partial_rows(
+                lengths, policy.DECODE_TILE_ROWS, kernels.decode_splits, worst
+            )
+            return rows * self._partial_row_bytes + self.output_bytes(lengths)
+        return self._portable_decode(lengths) if route == "decode" else self._tiled(lengths)
+
+    def output_bytes(self, lengths: Lengths) -> int:
+        return self._rows(lengths) * self.head_dim * self.target.itemsize
+
+    def _fused(self, gpu: Gpu, lengths: Lengths, worst: bool) -> int:
+        longest = max(keys for _, keys in lengths)
+        most = policy.launch_queries(gpu, longest, self.heads, self.head_dim)
+        output = self.output_bytes(lengths)
+        if sum(queries for queries, _ in lengths) > most:  # one launch at a time, then joined
+            return 2 * output + policy.MAX_PARTIALS * self._partial_row_bytes
+        tile = policy.fused_tile(gpu, self.head_dim, self.target.hopper)
+        rows = self._partial_rows(lengths, tile.rows, None, worst)
+        if rows == self._rows(lengths):  # unsplit, so only maxima and sums are left over
+            return output + 2 * _FLOAT * rows
+        return output + rows * self._partial_row_bytes
+
+    def _partial_rows(
+        self, lengths: Lengths, tile_rows: int, splits: int | None, worst: bool
+    ) -> int:
+        rows = self._rows(lengths)
+        if worst:
+            return rows * policy.most_splits(rows, max(keys for _, keys in lengths), splits)
+        sizes = policy.split_keys(lengths, self.heads, self.kv_heads, tile_rows, splits)
+        return rows * policy.split_count(lengths, sizes)
+
+    def _composed(self, queries: int, keys: int) -> int:
+        if self.capped:
+            return self._tile(queries, keys) + self.output_bytes([(queries, keys)])
+        gpu, itemsize, dim = self.target.gpu, self.target.itemsize, self.head_dim
+        output, gathered = self.output_bytes([(queries, keys)]), self._gathered(keys, itemsize)
+        on_cudnn = gpu == "cuda" and itemsize == 2 and dim <= _CUDNN_MOST_DIM and dim % 8 == 0
+        if not self.windowed and (on_cudnn or (gpu == "metal" and dim in _METAL_FUSED_DIMS)):
+            return gathered + 3 * output
+        # On CUDA the scores are masked and normalised in place. Elsewhere that is not relied on.
+        scores = (1 if gpu == "cuda" else 2) * self.heads * itemsize
+        masks = 3 if self.windowed else 1
+        return gathered + 4 * output + queries * keys * (scores + masks)
+
+    def _tiled(self, lengths: Lengths) -> int:
+        # Small spans are evaluated together, until they make up a tile.
+        queries = min(sum(queries for queries, _ in lengths), TILE_QUERIES)
+        keys = min(sum(keys for _, keys in lengths), TILE_KEYS)
+        output = self.output_bytes(lengths)
+        return output + max(output, self._tile(queries, keys) + self._fold(queries))
+
+    def _portable_decode(self, lengths: Lengths) -> int:
+        # Each tile gathers whole pages, and forced splits make many tiles.
+        splits = self.target.kernels.decode_splits
+        tiles = len(lengths) * (min(splits, TILE_KEYS // PAGE_TOKENS) if splits else 1)
+        keys = min(sum(keys for _, keys in lengths), TILE_KEYS) + 2 * PAGE_TOKENS * tiles
+        most = max(queries for queries, _ in lengths)
+        return self._tile(most, keys) + 2 * tiles * self._fold(most)
+
+    def _tile(self, queries: int, keys: int) -> int:
+        """Scores and weights, masks, keys and values in two dtypes, and three arrays like q."""
+        copies = (2 if self.target.gpu == "cuda" else 3) * self.heads * _FLOAT
+        widened = 0 if self.target.itemsize == _FLOAT else _FLOAT
+        return (
+            queries * keys * (copies + 3)
+            + self._gathered(keys, self.target.itemsize + widened)
+            + 3 * queries * self.heads * self._partial_row_bytes
+        )
+
+    def _fold(self, queries: int) -> int:
+        """The result so far, two parts joined, both weighted, and their sum."""
+        return 7 * queries * self.heads * self._partial_row_bytes
+
+    def _gathered(self, keys: int, itemsize: int) -> int:
+        return 2 * (keys + 2 * PAGE_TOKENS) * self.kv_heads * self.head_dim * itemsize
+
+    def _rows(self, lengths: Lengths) -> int:
+        return self.heads * sum(queries for queries, _ in lengths)
+
+    @property
+    def _partial_row_bytes(self) -> int:
+        return (self.head_dim + 2) * _FLOAT

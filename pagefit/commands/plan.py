@@ -1,0 +1,131 @@
+"""`pagefit plan`: whether a model fits at a context, from config.json and the server's policy."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from typing import Literal
+
+from pagefit.attention import device
+from pagefit.attention.policy import Gpu
+from pagefit.config import Settings
+from pagefit.engine import startup
+from pagefit.engine.capacity import (
+    BudgetTooSmall,
+    PoolSizes,
+    plan_capacity,
+    smallest_budget,
+    step_tokens,
+)
+from pagefit.engine.policy import Policy
+from pagefit.errors import StartupError
+from pagefit.models.checkpoint import open_config
+from pagefit.models.loader import sketch_model
+from pagefit.sizes import format_size
+
+Device = Literal["metal", "cuda", "cpu"]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The sizes are those of this one context."""
+
+    fits: bool
+    device: str
+    dtype: str
+    context: int
+    max_context: int  # of a server started with the same flags
+    route: str
+    chunk: int
+    budget_bytes: int
+    weights_bytes: int
+    kv_bytes: int
+    state_bytes: int
+    workspace_bytes: int
+    peak_bytes: int
+    reason: str
+
+
+def run(settings: Settings, context: int | None, named: Device | None, as_json: bool) -> int:
+    answer = plan(settings, context, named)
+    print(json.dumps(asdict(answer), indent=2) if as_json else _table(settings.model, answer))
+    return 0 if answer.fits else 1
+
+
+def plan(settings: Settings, context: int | None, named: Device | None) -> Answer:
+    """Without a context, for the longest that fits."""
+    gpu = device.current_gpu() if named is None else None if named == "cpu" else named
+    options, budget = settings.engine_options(), _budget_bytes(settings, gpu)
+    model = sketch_model(open_config(settings.model), gpu, settings.dtype, settings.random_weights)
+    footprint, window = startup.expected_footprint(model, gpu, options), model.geometry.max_context
+    try:
+        capacity = plan_capacity(footprint, model.sizes, budget, options)
+    except BudgetTooSmall:
+        capacity = None
+    max_context = capacity.max_context if capacity else 0
+    context = context or max_context or options.max_context or window
+
+    policy, route = Policy(footprint, step_tokens(gpu, options)), options.prefill_route
+    allowance = max(capacity.allowance_bytes if capacity else 0, policy.least_bytes(context, route))
+    chosen = policy.choose(context, allowance, route)
+    assert chosen is not None
+    if context <= max_context:
+        reason = f"{chosen.reason}."
+    elif context > window:
+        reason = f"The model's window is {window:,} tokens."
+    else:
+        alone = replace(options, max_context=context, kv_cache_tokens=None)
+        least = smallest_budget(footprint, model.sizes, alone)
+        more = f" --memory-budget {format_size(least, round_up=True).replace(' ', '')}"
+        reason = (
+            f"With these flags the longest context is {max_context:,} tokens. This one is served "
+            f"with --max-context {context}{more if least > budget else ''}"
+            f"{' and no --kv-cache-tokens' if options.kv_cache_tokens else ''}."
+        )
+    pool = PoolSizes(footprint, policy.step_tokens)
+    held, states = pool.bytes(context, 1), pool.bytes(0, 1)
+    return Answer(
+        fits=context <= max_context,
+        device=gpu or "cpu",
+        dtype=device.dtype_name(model.dtype),
+        context=context,
+        max_context=max_context,
+        route=chosen.route,
+        chunk=chosen.chunk_tokens,
+        budget_bytes=budget,
+        weights_bytes=model.sizes.total_bytes,
+        kv_bytes=held - states,
+        state_bytes=states,
+        workspace_bytes=chosen.workspace_bytes,
+        peak_bytes=model.sizes.total_bytes + held + chosen.workspace_bytes,
+        reason=reason,
+    )
+
+
+def _budget_bytes(settings: Settings, gpu: Gpu | None) -> int:
+    """A budget in bytes may be for any machine. A share, or none, is of this one."""
+    if (budget := settings.memory_budget) and budget.size_bytes:
+        return budget.size_bytes
+    if gpu != device.current_gpu():
+        raise StartupError("To plan for another device, give --memory-budget a size such as 24GiB.")
+    return startup.budget_bytes(settings.engine_options())
+
+
+def _table(model: str, answer: Answer) -> str:
+    sizes = {
+        "Weights": answer.weights_bytes,
+        "KV cache": answer.kv_bytes,
+        "States": answer.state_bytes,
+        "Workspace": answer.workspace_bytes,
+        "Peak": answer.peak_bytes,
+        "Budget": answer.budget_bytes,
+    }
+    rows = {name: format_size(size) for name, size in sizes.items() if size}
+    rows |= {"Route": answer.route, "Chunk": f"{answer.chunk:,}"}
+    rows |= {"Longest context": f"{answer.max_context:,}"}
+    verdict = "fit" if answer.fits else "DO NOT fit"
+    return "\n".join(
+        [
+            f"{model} in {answer.dtype} on {answer.device}: {answer.context:,} tokens {verdict}.\n",
+            *(f"  {name:16}{value:>12}" for name, value in rows.items()),
+            f"\n{answer.reason[0].upper()}{answer.reason[1:]}",
+        ]
+    )

@@ -1,0 +1,117 @@
+"""The fastest way to read a prompt that fits its allowance at the request's final length.
+
+This is a pure function of shapes. It never looks at free memory, so the same request always gets
+the same plan.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from pagefit.attention.plan import PrefillRoute
+from pagefit.attention.policy import (
+    DECODE_MAX_QUERIES,
+    MAX_PARTIALS,
+    Plan,
+    chunk_route,
+    launch_queries,
+)
+from pagefit.engine.options import RouteChoice
+from pagefit.models.footprint import Footprint, Work
+from pagefit.sizes import format_size
+
+MOST_SAMPLING_ARRAYS = 34
+"""The arrays as long as the vocabulary that the sampler makes for a row with every option."""
+
+# Smaller chunks starve the matmuls, so the route changes before the chunk goes below this.
+_FULL_SPEED_TOKENS = 512
+_SMALLEST_CHUNK_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Policy:
+    footprint: Footprint
+    step_tokens: int
+
+    def choose(self, final_tokens: int, allowance_bytes: int, wanted: RouteChoice) -> Plan | None:
+        """None if nothing fits. `least_bytes` then says what would."""
+        fastest = None
+        for plan in self._plans(final_tokens, wanted):
+            if plan.workspace_bytes <= allowance_bytes:
+                return replace(plan, reason=self._reason(plan, fastest, allowance_bytes, wanted))
+            fastest = fastest or plan
+        return None
+
+    def least_bytes(self, final_tokens: int, wanted: RouteChoice) -> int:
+        return min(plan.workspace_bytes for plan in self._plans(final_tokens, wanted))
+
+    def full_speed_bytes(self, final_tokens: int, wanted: RouteChoice) -> int:
+        """The least that lets some route take whole steps."""
+        plans = list(self._plans(final_tokens, wanted))
+        largest = max(plan.chunk_tokens for plan in plans)
+        return min(plan.workspace_bytes for plan in plans if plan.chunk_tokens == largest)
+
+    def streams_bytes(self, streams: int, context: int) -> int:
+        """What that many decoding sequences can add to a step that holds one more request."""
+        if not streams:
+            return 0
+        footprint, works = self.footprint, [Work("decode", 1, context)] * streams
+        layers = footprint.blocks(works, worst=True).peak + footprint.joining_bytes(
+            self.step_tokens
+        )
+        return layers + footprint.logits_bytes(streams)
+
+    def step_bytes(self, works: list[Work], *, worst: bool = False) -> int:
+        footprint, blocks = self.footprint, self.footprint.blocks(works, worst=worst)
+        ending = footprint.logits_bytes(len(works)) + footprint.sampling_bytes(MOST_SAMPLING_ARRAYS)
+        return max(blocks.peak, blocks.carried + ending)
+
+    def _plans(self, final_tokens: int, wanted: RouteChoice) -> Iterator[Plan]:
+        """Fastest first."""
+        chunks = [min(self.step_tokens, final_tokens)]
+        while chunks[-1] // 2 >= _SMALLEST_CHUNK_TOKENS:
+            chunks.append(1 << (chunks[-1] - 1).bit_length() - 1)
+        fast = [chunk for chunk in chunks if chunk >= _FULL_SPEED_TOKENS] or chunks[:1]
+        routes = self._routes() if wanted == "auto" else [wanted]
+        # On a GPU the tiled route is far slower than the smallest chunk of any other.
+        last = [routes.pop()] if self.footprint.target.gpu and len(routes) > 1 else []
+        pairs = [(route, chunk) for route in routes for chunk in fast]
+        pairs += [(route, chunk) for chunk in chunks[len(fast) :] for route in routes]
+        pairs += [(route, chunk) for route in last for chunk in chunks]
+        for route, chunk in pairs:
+            if route != "composed" or chunk == chunks[-1] or self._is_brief(chunk, final_tokens):
+                yield Plan(route, chunk, self._plan_bytes(route, chunk, final_tokens))
+
+    def _routes(self) -> list[PrefillRoute]:
+        target = self.footprint.target
+        if not target.kernels.fused:
+            return ["composed", "tiled"]
+        # On Apple's GPUs MLX's matmuls are reported to beat a fused kernel, while they fit.
+        return (
+            ["fused", "composed", "tiled"]
+            if target.gpu == "cuda"
+            else ["composed", "fused", "tiled"]
+        )
+
+    def _is_brief(self, chunk: int, keys: int) -> bool:
+        """Whether MLX's attention stays inside the bound on one launch, as ours always does."""
+        geometry, gpu = self.footprint.geometry, self.footprint.target.gpu
+        return not gpu or chunk <= launch_queries(gpu, keys, geometry.heads, geometry.head_dim)
+
+    def _plan_bytes(self, route: PrefillRoute, chunk: int, final_tokens: int) -> int:
+        """A smaller chunk can take more, because kernels then split its keys into partials."""
+        most_split = MAX_PARTIALS // (2 * self.footprint.geometry.heads)
+        counts = {chunk, min(chunk, max(most_split, 1)), min(chunk, DECODE_MAX_QUERIES)}
+        works = (Work(chunk_route(count, route), count, final_tokens) for count in counts)
+        return max(self.step_bytes([work], worst=True) for work in works)
+
+    def _reason(self, plan: Plan, fastest: Plan | None, allowance: int, wanted: RouteChoice) -> str:
+        own = (
+            f"{plan.route} in chunks of {plan.chunk_tokens:,} takes "
+            f"{format_size(plan.workspace_bytes)} of an allowance of {format_size(allowance)}"
+        )
+        if fastest:
+            return (
+                f"{own}; {fastest.route} in chunks of {fastest.chunk_tokens:,} would take "
+                f"{format_size(fastest.workspace_bytes)}"
+            )
+        return f"{own}, and is {'the fastest plan' if wanted == 'auto' else 'the route asked for'}"

@@ -1,0 +1,142 @@
+"""The bytes that a step of a model takes beyond the weights and pools, from shapes alone.
+
+A step runs block by block: attention or the delta rule, then the MLP, in every layer, and then
+logits and sampling. The pacer can wait between any two, so a step needs only its largest block.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pagefit.attention.plan import PAGE_TOKENS, DeltaShape, LayerGroup, Route
+from pagefit.attention.workspace import Attention, Target
+from pagefit.models.geometry import Geometry
+
+_FLOAT = 4
+# Tables, scalars, and the allocator's rounding of each array.
+_SMALL_ARRAYS_BYTES = 1 << 20
+_PAGE_BYTES = 1 << 14
+_DELTA_BLOCK_TOKENS = 32
+
+
+class Work(NamedTuple):
+    """One sequence's share of a step."""
+
+    route: Route
+    queries: int
+    end: int  # the position after its last query
+
+
+@dataclass(frozen=True)
+class Blocks:
+    mixers: tuple[int, ...]  # by layer group
+    mlp: int
+    carried: int  # from each block to the next
+
+    @property
+    def peak(self) -> int:
+        return self.carried + max(*self.mixers, self.mlp)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    geometry: Geometry
+    target: Target
+
+    def blocks(self, works: Sequence[Work], *, worst: bool = False) -> Blocks:
+        """`worst` also covers the same queries at any earlier position."""
+        geometry, tokens = self.geometry, sum(work.queries for work in works)
+        # Each block also makes its output, the sum with the residual, and the next block's norm.
+        around = self._activations(tokens * 3 * geometry.hidden) + _SMALL_ARRAYS_BYTES
+        mixers = (
+            self._delta(geometry.delta, works)
+            if geometry.delta and group.recurrent
+            else self._attention(group, works, worst)
+            for group in geometry.groups
+        )
+        tables = sum(work.end // PAGE_TOKENS for work in works) * len(geometry.groups) * 4
+        return Blocks(
+            mixers=tuple(around + mixer for mixer in mixers),
+            mlp=around + self._mlp(tokens),
+            carried=tokens * 2 * geometry.hidden * self.target.itemsize + tables,
+        )
+
+    def logits_bytes(self, rows: int) -> int:
+        geometry = self.geometry
+        each = self.target.itemsize + (_FLOAT if geometry.caps_logits else 0)
+        each = each * geometry.vocab_size + self._activations(geometry.hidden)
+        return rows * each + self._rearranged(geometry.vocab_size) + _SMALL_ARRAYS_BYTES
+
+    def sampling_bytes(self, vocabularies: int) -> int:
+        """For so many float32 arrays as long as the vocabulary."""
+        return vocabularies * max(self.geometry.vocab_size * _FLOAT, _PAGE_BYTES)
+
+    def joining_bytes(self, tokens: int) -> int:
+        """What it adds to a chunk when other sequences share its step: outputs are joined."""
+        geometry, delta = self.geometry, self.geometry.delta
+        values = delta.value_heads * delta.value_dim if delta else 0
+        widest = max(geometry.heads * geometry.head_dim, values)
+        return self._activations(tokens * widest) + (delta.slot_bytes(_FLOAT) if delta else 0)
+
+    def attention(self, group: LayerGroup) -> Attention:
+        geometry = self.geometry
+        sizes = geometry.heads, geometry.kv_heads, geometry.head_dim
+        return Attention(
+            self.target, *sizes, group.window is not None, geometry.softcap is not None
+        )
+
+    def _attention(self, group: LayerGroup, works: Sequence[Work], worst: bool) -> int:
+        geometry, layer = self.geometry, self.attention(group)
+        by_route: dict[Route, list[tuple[int, int]]] = defaultdict(list)
+        for route, queries, end in works:
+            held = end if group.window is None else group.window + queries + PAGE_TOKENS
+            by_route[route].append((queries, min(end, held)))
+        total = sum(layer.route_bytes(r, lengths, worst=worst) for r, lengths in by_route.items())
+        if len(by_route) > 1:
+            total += sum(map(layer.output_bytes, by_route.values()))
+        # A gated layer projects twice the queries, and then norms a copy of one half.
+        heads = (3 if geometry.gated else 1) * geometry.heads + 2 * geometry.kv_heads
+        tokens, width = sum(work.queries for work in works), heads * geometry.head_dim
+        # On the CPU a few tokens are rotated by a matrix each, which is made by rotating a basis.
+        rotation = 0 if self.target.gpu else 6 * min(tokens, 8) * geometry.head_dim**2 * _FLOAT
+        return total + self._activations(tokens * width) + rotation + self._rearranged(2 * width)
+
+    def _delta(self, shape: DeltaShape, works: Sequence[Work]) -> int:
+        tokens, values = sum(work.queries for work in works), shape.value_heads * shape.value_dim
+        state, mixed = shape.slot_bytes(self.target.itemsize), len({w.queries for w in works}) > 1
+        # Projected, windowed, convolved and split; then the gate, the output and the gated norm.
+        width = 4 * shape.channels + (4 + mixed) * values
+        width += shape.channels + values if self.geometry.family == "qwen3_next" else 0
+        if self.target.kernels.recurrent:  # which has four float32 arrays like v of its own
+            rule = (2 + mixed) * len(works) * state + tokens * 4 * values * _FLOAT
+        else:
+            block = sum(min(work.queries, _DELTA_BLOCK_TOKENS) for work in works)
+            by_token = 14 * max(shape.key_dim, shape.value_dim) + 30 * _DELTA_BLOCK_TOKENS
+            rule = 7 * len(works) * state + block * shape.value_heads * by_token * _FLOAT
+        return self._activations(tokens * width) + rule + self._rearranged(width)
+
+    def _mlp(self, tokens: int) -> int:
+        geometry, experts = self.geometry, self.geometry.experts
+        dense = self._activations(tokens * 2 * geometry.mlp) + self._rearranged(3 * geometry.mlp)
+        if experts is None:
+            return dense
+        # Tokens are sorted by expert, go up and down, and are sorted back.
+        width = experts.per_token * (3 * geometry.hidden + 2 * experts.width)
+        width += 2 * experts.shared_width + 2 * geometry.hidden
+        routing = tokens * (experts.count * 3 + experts.per_token * 12) * _FLOAT
+        rows = 3 * (experts.count * experts.width + experts.shared_width)
+        return max(dense, self._activations(tokens * width) + routing + self._rearranged(rows))
+
+    def _activations(self, elements: int) -> int:
+        """The counts are CUDA's, where they were measured. Metal gets twice the room, unmeasured.
+        On the CPU, norms and rotations are chains of operations that work in float32."""
+        gpu, itemsize = self.target.gpu, self.target.itemsize
+        return elements * (itemsize if gpu == "cuda" else 2 * itemsize if gpu else 3 * _FLOAT)
+
+    def _rearranged(self, weight_rows: int) -> int:
+        """Room for a quantised matmul on a GPU to copy its scales and biases."""
+        group_size = self.geometry.quantised_group
+        if not (group_size and self.target.gpu):
+            return 0
+        return weight_rows * self.geometry.hidden // group_size * 2 * self.target.itemsize

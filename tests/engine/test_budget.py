@@ -1,0 +1,171 @@
+"""The promise: whatever is admitted finishes, and the allocator's peak stays inside the budget."""
+
+import gc
+import re
+from contextlib import contextmanager
+from dataclasses import replace
+
+import mlx.core as mx
+import psutil
+import pytest
+
+from pagefit.engine.request import ContextTooLong, Finished, InvalidRequest, Request, Sampling
+from pagefit.errors import StartupError
+from pagefit.models.unread import UnreadWeights
+from pagefit.sizes import MIB, Budget, parse_size
+from tests.checkpoints import FAMILIES, write_checkpoint
+from tests.engine.driver import Replies, generate, greedy, running_engine
+from tests.engine.test_engine import Hooked, prompt
+from tests.gpus import REAL_GPU
+
+# Wide enough for activations and logits, and not the fixed slack, to decide the peak.
+WIDE = {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": 8192, "head_dim": 64}
+DTYPE = "bfloat16" if REAL_GPU else "float32"
+EVERY_OPTION = Sampling(
+    top_p=0.9, top_k=4000, repetition_penalty=1.1, frequency_penalty=0.1, seed=0
+)
+
+
+@contextmanager
+def held_to(budget_bytes, folder, dtype=DTYPE, **options):
+    """Counts from before the weights load, less what other tests have left behind."""
+    gc.collect()
+    mx.synchronize()
+    mx.clear_cache()
+    mx.reset_peak_memory()
+    foreign = mx.get_active_memory()
+    with running_engine(
+        folder, dtype=dtype, memory_budget=Budget(budget_bytes), **options
+    ) as engine:
+        yield engine
+        assert mx.get_active_memory() + mx.get_cache_memory() - foreign <= budget_bytes
+    buffer_cache = engine.capacity.buffer_cache_bytes
+    assert mx.get_peak_memory() - foreign + buffer_cache <= budget_bytes
+
+
+def smallest_budget(folder, dtype=DTYPE, **options):
+    starting = running_engine(folder, dtype=dtype, memory_budget=Budget(1), **options)
+    with pytest.raises(StartupError, match="Raise --memory-budget") as caught, starting:
+        pass
+    return parse_size(re.search(r"needs ([\d.]+ \w+)", str(caught.value))[1])
+
+
+def crowd(longest):
+    return [
+        greedy(prompt(longest - 3), 3),
+        Request(prompt(300), 4, EVERY_OPTION, top_logprobs=20, score_prompt=True),
+        *(Request(prompt(5 + 9 * i, seed=i), 6, EVERY_OPTION, top_logprobs=5) for i in range(12)),
+    ]
+
+
+def assert_all_finish(engine, requests):
+    assert generate(engine, *requests).endings == [Finished("length")] * len(requests)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_and_route_stays_inside_a_tight_budget(tmp_path, family):
+    folder = write_checkpoint(tmp_path, family, stored_as=mx.bfloat16, **WIDE)
+    options = {"max_context": 1200, "prefix_cache": False}
+    budget = smallest_budget(folder, **options) + 40 * MIB
+    with held_to(budget, folder, **options) as engine:
+        for route in ["composed", "tiled"] + (["fused"] if REAL_GPU else []):
+            assert_all_finish(engine, [replace(request, route=route) for request in crowd(1200)])
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("llama", {}),
+        ("qwen3_5_moe", {}),
+        ("gemma2", {}),
+        ("qwen3", {"quantization": {"bits": 4, "group_size": 64}}),
+    ],
+)
+def test_the_smallest_budget_that_an_error_names_does_work(tmp_path, family, overrides):
+    folder = write_checkpoint(tmp_path, family, stored_as=mx.bfloat16, **WIDE, **overrides)
+    least = smallest_budget(folder, max_context=320)
+    with held_to(least, folder, max_context=320) as engine:
+        assert_all_finish(engine, crowd(320)[:4])
+    with pytest.raises(StartupError), held_to(least - MIB // 8, folder, max_context=320):
+        pass
+
+
+def test_a_budget_too_small_fails_before_any_weight_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(UnreadWeights, "read", lambda _: pytest.fail("the weights were read"))
+    assert smallest_budget(write_checkpoint(tmp_path, **WIDE)) > 8192 * 256 * 2 * 2
+
+
+def test_the_longest_context_is_served_and_one_more_token_refused(tmp_path):
+    folder = write_checkpoint(tmp_path, **WIDE, max_position_embeddings=100_000)
+    with held_to(smallest_budget(folder) + 8 * MIB, folder) as engine:
+        longest = engine.max_context
+        assert 1000 < longest < 100_000
+        assert_all_finish(engine, [greedy(prompt(longest - 1), 1)])
+        with pytest.raises(ContextTooLong, match=rf"is {longest} tokens.*larger --memory-budget"):
+            generate(engine, greedy(prompt(longest), 1))
+
+
+def test_a_hybrids_scratch_does_not_grow_with_its_prompt(tmp_path):
+    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
+    folder = write_checkpoint(tmp_path, "qwen3_5", max_position_embeddings=1 << 17, **sizes)
+    with held_to(64 * MIB, folder, max_context=65_540, prefix_cache=False) as engine:
+        for tokens in (4096, 16_384, 65_536):
+            mx.reset_peak_memory()
+            replies = generate(engine, greedy(prompt(tokens), 2, workspace_bytes=8 * MIB))
+            assert replies.endings == [Finished("length")]
+            counted = replies.ticket.plan(0).workspace_bytes
+            assert mx.get_peak_memory() - engine.resting_bytes <= counted <= 8 * MIB
+
+
+def test_a_request_may_lower_its_own_allowance(tmp_path, caplog):
+    caplog.set_level("INFO")
+    with running_engine(write_checkpoint(tmp_path, **WIDE), prefix_cache=False) as engine:
+        free, held = (
+            generate(engine, greedy(prompt(1500), 4, workspace_bytes=size))
+            for size in (None, 6 * MIB)
+        )
+        assert held.tokens == free.tokens
+        assert held.ticket.plan(0).workspace_bytes <= 6 * MIB < free.ticket.plan(0).workspace_bytes
+        assert re.search(r"Plan: .* of an allowance of 6\.0 MiB; .* would take", caplog.text)
+        with pytest.raises(InvalidRequest, match=r"needs [\d.]+ MiB.*allows 0\.5 MiB") as caught:
+            generate(engine, greedy(prompt(1500), 4, workspace_bytes=MIB // 2))
+        assert caught.value.field == "workspace_bytes"
+
+
+def test_a_full_server_plans_as_an_empty_one_does(tmp_path):
+    request = greedy(prompt(900), 2)
+    with running_engine(write_checkpoint(tmp_path), kv_cache_tokens=2048) as engine:
+        alone = generate(engine, request).ticket.plan(0)
+        busy = Replies(engine, [greedy(prompt(1900), 100)])
+        busy.wait(lambda: busy.tokens[0])
+        assert generate(engine, request).ticket.plan(0) == alone
+
+
+def test_fifteen_thousand_steps_of_a_deep_hybrid_leave_nothing_behind(tmp_path):
+    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16, "hidden_size": 16}
+    folder = write_checkpoint(
+        tmp_path, "qwen3_5", num_hidden_layers=8, max_position_embeddings=16_384, **sizes
+    )
+    samples = {}
+
+    def sample(step):
+        if step in (1000, 15_000):
+            gc.collect()
+            mx.synchronize()
+            arrays = sum(
+                isinstance(o, mx.array)
+                for holder in gc.get_objects()
+                for o in gc.get_referents(holder)
+            )
+            samples[step] = mx.get_active_memory(), arrays, resident_bytes()
+
+    with running_engine(folder, wrap=Hooked(sample)) as engine:
+        for first in range(15):  # short replies, so that attention over them stays cheap
+            assert_all_finish(engine, [greedy([first], 1000)])
+    (active, arrays, resident), (active_later, arrays_later, resident_later) = samples.values()
+    assert (active_later, arrays_later) == (active, arrays)
+    assert resident_later - resident < 16 * MIB
+
+
+def resident_bytes():
+    return psutil.Process().memory_info().rss
