@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from pagefit.engine.request import Event, Failed, Finished, PromptScored
-from pagefit.engine.runner import Draw, Runner
+from pagefit.engine.runner import Draw, Forward, Runner
 from pagefit.engine.sampler import NO_TOKEN
 from pagefit.engine.scheduler import Scheduler
-from pagefit.engine.sequence import Sequence
+from pagefit.engine.sequence import Chunk, Sequence
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ class Loop:
         self.steps = 0
         self._runner = runner
         self._report = report
-        self._in_flight: Draw | None = None
+        self._in_flight: tuple[list[Chunk], Draw] | None = None
 
     @property
     def busy(self) -> bool:
@@ -31,10 +32,10 @@ class Loop:
         sampling after, when penalties can count those tokens. A fault fails the step's requests."""
         chunks = self.scheduler.schedule()
         try:
-            forward = self._runner.forward(chunks, self._in_flight) if chunks else None
+            forward = self._launch(chunks) if chunks else None
             self._collect()
             if forward is not None:
-                self._in_flight = self._runner.draw(forward)
+                self._in_flight = chunks, self._runner.draw(forward)
                 self.steps += 1
             if not self._runner.overlaps:
                 self._collect()
@@ -44,24 +45,36 @@ class Loop:
                 self._collect()
             except Exception:
                 log.exception("So did the step before it")
-            self.fail((chunk.sequence for chunk in chunks), _describe(error))
+            self._fail_step(chunks, error)
             self._runner.settle()
 
     def fail(self, sequences: Iterable[Sequence], message: str) -> None:
         self._emit([(sequence, Failed(message)) for sequence in sequences if not sequence.ended])
 
+    def _launch(self, chunks: list[Chunk]) -> Forward:
+        # Even a chunk in mid-prompt draws, unseen: finite logits show that its pages may be cached.
+        drawing = [chunk if chunk.draws else replace(chunk, draws=True) for chunk in chunks]
+        return self._runner.forward(drawing, self._in_flight[1] if self._in_flight else None)
+
+    def _fail_step(self, chunks: list[Chunk], error: Exception) -> None:
+        for chunk in chunks:
+            self.scheduler.confirm(chunk, sound=False)
+        self.fail((chunk.sequence for chunk in chunks), _describe(error))
+
     def _collect(self) -> None:
-        draw, self._in_flight = self._in_flight, None
-        if draw is None:
+        if self._in_flight is None:
             return
+        (chunks, draw), self._in_flight = self._in_flight, None
         try:
             drawn = draw.read()
         except Exception as error:
-            self.fail((chunk.sequence for chunk in draw.forward.chunks), _describe(error))
+            self._fail_step(chunks, error)
             raise
         events: list[tuple[Sequence, Event]] = []
+        chunk_of = {chunk.sequence: chunk for chunk in chunks}
         for sequence, token, score in drawn:
-            if sequence.ended:
+            self.scheduler.confirm(chunk_of[sequence], sound=token != NO_TOKEN)
+            if sequence.ended or not chunk_of[sequence].draws:
                 continue
             if token == NO_TOKEN:
                 events.append((sequence, Failed(_NOT_FINITE)))

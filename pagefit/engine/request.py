@@ -34,6 +34,7 @@ class Request:
     score_prompt: bool = False  # needs top_logprobs
     route: RouteChoice | None = None  # None is the server's setting
     workspace_bytes: int | None = None  # lowers the request's own allowance
+    unstable_tokens: int = 0  # at the prompt's end, which a conversation's next turn may rewrite
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,13 @@ class Sequence:
 
         self.computed = 0  # tokens whose keys are in pages, or in a step on its way there
         self.drawing = 0  # tokens that a step will draw, whose values the host has not seen
+        self.awaited = 0  # tokens that an older sequence is computing for this one
+        self.tainted = False  # a step has left something in its pages that nobody may reuse
         self.tables: list[PageTable] = []
         self.generated: Counter[int] = Counter()
         self.prompt_scores: list[Score] = []
-        self.cached_tokens = 0
+        self.cached_tokens = 0  # of the prompt, when its first chunk was scheduled
+        self.started = False
         self.ended = False
 
     @property
@@ -41,6 +44,22 @@ class Sequence:
     def uncomputed(self) -> int:
         """The last token is never computed, since nothing attends to it."""
         return 0 if self.known == self.final_length else self.known - self.computed
+
+    @property
+    def skippable(self) -> int:
+        """The most that may come from a cache, which has no logits to draw or score from."""
+        unscored = self.request.score_prompt and len(self.prompt_scores) < self.prompt_tokens - 1
+        return len(self.prompt_scores) if unscored else self.known - 1
+
+    def advance(self, count: int) -> "Chunk":
+        """Take pages for the next `count` tokens, and count them as computed."""
+        position, draws = self.computed, count == self.uncomputed
+        if not self.started:
+            self.started, self.cached_tokens = True, position
+        spans = tuple(table.advance(position, count) for table in self.tables)
+        self.computed += count
+        self.drawing += draws
+        return Chunk(self, position, count, draws, spans)
 
     def distinct_tokens(self) -> Indices:
         """Those of the prompt and the reply, for the repetition penalty."""
@@ -64,7 +83,7 @@ class Sequence:
         return [Generated(token, score)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Chunk:
     """The tokens of one sequence that a step computes."""
 
@@ -73,6 +92,10 @@ class Chunk:
     count: int
     draws: bool  # it reaches the last known token, so the step draws the next
     spans: tuple[Span, ...] = field(repr=False)  # by layer group
+
+    @property
+    def end(self) -> int:
+        return self.position + self.count
 
     @property
     def route(self) -> Route:

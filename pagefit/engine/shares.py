@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from pagefit.engine.prefix_cache import NoCache
 from pagefit.engine.sequence import Sequence
 
 Shares = Mapping[Sequence, int]
@@ -10,9 +11,10 @@ Fits = Callable[[Shares], bool]
 
 
 class Divider:
-    def __init__(self, step_tokens: int, fits: Fits) -> None:
+    def __init__(self, step_tokens: int, fits: Fits, cache: NoCache) -> None:
         self._step_tokens = step_tokens
         self._fits = fits
+        self._cache = cache
         self._oldest_leads = False
 
     def divide(self, wanted: Shares) -> Shares:
@@ -25,7 +27,7 @@ class Divider:
         # The oldest and the shortest lead in turn, so that neither can shut the other out.
         self._oldest_leads = not self._oldest_leads
         oldest = served[0] if self._oldest_leads else None
-        served.sort(key=lambda sequence: (sequence is not oldest, sequence.uncomputed))
+        served.sort(key=lambda s: (s is not oldest, self._cache.tokens_to_go(s)))
         for count in (len(served) // 2, len(served) // 4):
             if count > 1 and self._fits(shares := self._among(served[:count], wanted)):
                 return shares
@@ -36,11 +38,10 @@ class Divider:
         holds nobody up; half is kept for the first, so that short ones cannot starve it."""
         shares = {sequence: 1 for sequence, count in wanted.items() if count == 1}
         left = self._step_tokens - len(shares)
-        if prompts:
-            shares[prompts[0]] = min(wanted[prompts[0]], (left + 1) // 2)
-            left -= shares[prompts[0]]
-        for sequence in sorted(prompts, key=lambda sequence: sequence.uncomputed):
-            more = min(wanted[sequence] - shares.setdefault(sequence, 0), left)
-            shares[sequence] += more
-            left -= more
+        turns = [(first, (left + 1) // 2) for first in prompts[:1]]
+        turns += [(s, left) for s in sorted(prompts, key=self._cache.tokens_to_go)]
+        for sequence, most in turns:
+            left += shares.get(sequence, 0)
+            shares[sequence] = self._cache.shorten(sequence, min(wanted[sequence], most, left))
+            left -= shares[sequence]
         return {sequence: count for sequence, count in shares.items() if count}

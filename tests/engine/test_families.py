@@ -14,7 +14,7 @@ from pagefit.models.checkpoint import open_checkpoint
 from pagefit.models.loader import load_model
 from tests.checkpoints import write_checkpoint
 from tests.engine.driver import generate, greedy, running_engine
-from tests.engine.test_engine import Hooked, pacing, prompt, settled  # noqa: F401
+from tests.engine.test_engine import pacing, prompt, settled  # noqa: F401
 
 REQUESTS = [Request(prompt(n), 150, Sampling(seed=n)) for n in (1, 20, 30)]
 
@@ -41,12 +41,10 @@ def loop_with(folder, request, **options):
 
 @pytest.mark.usefixtures("pacing")
 def test_hybrids_set_aside_resume_unchanged(hybrid, alone):
-    counter = Hooked(lambda _: None)
-    with running_engine(hybrid, wrap=counter, kv_cache_tokens=320, prefill_step_size=24) as engine:
+    with running_engine(hybrid, kv_cache_tokens=320, prefill_step_size=24) as engine:
         assert generate(engine, *REQUESTS).tokens == alone
-        assert settled(engine).pages_used == 0
-    once_each = sum(len(request.prompt) + 149 for request in REQUESTS) + 2
-    assert sum(counter.tokens_by_step) > once_each
+        stats = settled(engine)
+    assert stats.set_aside > stats.pages_used == 0
 
 
 def test_a_slot_is_reused_after_nan(hybrid, alone):

@@ -1,131 +1,109 @@
 """The scheduler, ledger and pages with no model behind them."""
 
 import random
-from dataclasses import fields, replace
 
 import pytest
 
-from pagefit.attention.plan import ABSENT, PAGE_TOKENS, LayerGroup, pages_for
-from pagefit.engine.capacity import Capacity
+from pagefit.attention.plan import ABSENT
+from pagefit.attention.policy import Plan
+from pagefit.engine.ledger import pages_held
 from pagefit.engine.pages import PagePool, new_table
-from pagefit.engine.request import Finished, Request
-from pagefit.engine.scheduler import Scheduler
-from pagefit.engine.sequence import Sequence
-
-FULL, WINDOWED = LayerGroup((0,)), LayerGroup((1,), window=50)
-RECURRENT = LayerGroup((2,), recurrent=True)
-
-
-def capacity(groups=(FULL,), kv_cache_tokens=16384, prefill_step_size=256, decode_concurrency=32):
-    running = min(decode_concurrency, prefill_step_size)
-    return Capacity(
-        max_context=min(kv_cache_tokens, 4096),
-        step_tokens=prefill_step_size,
-        max_running=running,
-        pages=tuple(running if g.recurrent else pages_for(kv_cache_tokens) for g in groups),
-        **{f.name: 0 for f in fields(Capacity) if f.name.endswith("_bytes")},
-    )
-
-
-def scheduler_with(*prompt_lengths, **options):
-    scheduler = Scheduler((FULL,), capacity(**options))
-    return scheduler, [add(scheduler, length, 1000) for length in prompt_lengths]
-
-
-def add(scheduler, prompt_tokens, max_tokens, max_context=4096):
-    sequence = Sequence(Request([0] * prompt_tokens, max_tokens), max_context)
-    scheduler.add(sequence)
-    return sequence
-
-
-def accept(scheduler, chunks):
-    for chunk in chunks:
-        sequence = chunk.sequence
-        if (
-            chunk.draws
-            and not sequence.ended
-            and isinstance(sequence.accept(0, None)[-1], Finished)
-        ):
-            scheduler.remove(sequence)
-
-
-def step(scheduler):
-    chunks = scheduler.schedule()
-    accept(scheduler, chunks)
-    return {chunk.sequence: chunk.count for chunk in chunks}
+from pagefit.engine.request import Failed
+from tests.engine.simulation import FULL, RECURRENT, WINDOWED, Simulation, text
 
 
 def test_a_long_prompt_holds_up_neither_streams_nor_short_prompts():
-    scheduler, (stream,) = scheduler_with(5, prefill_step_size=101)
-    step(scheduler)
-    long = add(scheduler, 3000, 1)
-    assert step(scheduler) == {stream: 1, long: 100}
-    short = add(scheduler, 30, 9)
-    assert step(scheduler) == {stream: 1, long: 70, short: 30}
+    engine = Simulation(step_tokens=101)
+    stream = engine.add(text(5), 99)
+    engine.step()
+    long = engine.add(text(3000))
+    assert engine.step() == {stream: 1, long: 100}
+    short = engine.add(text(30))
+    assert engine.step() == {stream: 1, long: 70, short: 30}
 
 
 def test_short_prompts_cannot_starve_a_long_one():
-    scheduler, (long, *_) = scheduler_with(3000, *[40] * 20, prefill_step_size=100)
-    assert step(scheduler)[long] == 50
+    engine = Simulation(step_tokens=100)
+    long, *_ = [engine.add(text(tokens, seed)) for seed, tokens in enumerate([3000, *[40] * 20])]
+    assert engine.step()[long] == 50
+
+
+def test_a_plans_ceiling_leaves_the_rest_of_the_step_to_others():
+    engine = Simulation(step_tokens=100)
+    capped, other = engine.add(text(500), plan=Plan(chunk_tokens=20)), engine.add(text(900))
+    assert engine.step() == {capped: 20, other: 80}
+
+
+def test_prompts_that_do_not_fit_together_take_turns():
+    engine = Simulation(step_tokens=100, fits=lambda shares: False)
+    long, short = engine.add(text(3000)), engine.add(text(150))
+    turns = [{long: 100}, {short: 100}, {long: 100}, {short: 50}]
+    assert [engine.step() for _ in turns] == turns
 
 
 def test_max_tokens_is_not_reserved_in_full_and_the_youngest_gives_way():
-    scheduler, (old, young) = scheduler_with(10, 10, kv_cache_tokens=1024)
-    while len(step(scheduler)) == 2:
+    engine = Simulation(pages=(32,))
+    old, young = engine.add(text(10, 1), 1000), engine.add(text(10, 2), 1000)
+    while len(engine.step()) == 2:
         pass
-    assert (scheduler.running, list(scheduler.waiting)) == ([old], [young])
+    scheduler = engine.scheduler
+    assert (scheduler.running, list(scheduler.waiting), scheduler.set_aside) == ([old], [young], 1)
     assert len(young.tokens) == 513
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_pages_are_neither_lost_nor_shared_and_every_request_ends(seed):
+MODELS = [(FULL,), (FULL, WINDOWED), (WINDOWED,), (RECURRENT, FULL), (FULL, RECURRENT, WINDOWED)]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_page_is_lost_or_misread_and_every_request_ends(seed):
     chance = random.Random(seed)
-    groups = [(FULL,), (FULL, WINDOWED), (WINDOWED,), (FULL, RECURRENT), (RECURRENT, FULL)][
-        seed % 5
+    groups = MODELS[seed % 5]
+    context, step_tokens = chance.randint(200, 1300), chance.choice([7, 40, 300])
+    pages = [
+        chance.choice([1, 2, 3, 9])
+        if group.recurrent
+        else pages_held(group, context, step_tokens) * chance.choice([1, 1, 3])
+        for group in groups
     ]
-    limits = capacity(
+    engine = Simulation(
         groups,
-        kv_cache_tokens=chance.randint(200, 900),
-        prefill_step_size=chance.choice([3, 40, 300]),
-        decode_concurrency=chance.choice([1, 4, 64]),
+        pages,
+        max_context=context,
+        step_tokens=step_tokens,
+        max_running=chance.choice([1, 4, 7, 7]),
+        overlaps=seed % 2 == 1,
+        fits=lambda shares: sum(count > 1 for count in shares.values()) <= 1 + seed % 3,
+        prefix_cache=seed % 11 != 10,
     )
-    if seed % 5 == 4:  # fewer slots than may run, as when some are held by snapshots
-        limits = replace(limits, pages=(2, limits.pages[1]))
-    scheduler, sequences, in_flight = Scheduler(groups, limits), [], []
-    written = {}
-    while len(sequences) < 25 or scheduler.running or scheduler.waiting:
-        if len(sequences) < 25 and chance.random() < 0.1:
-            tokens = chance.randint(1, limits.max_context - 1)
-            wanted = chance.choice([0, 1, 20, 300])
-            sequences.append(add(scheduler, tokens, wanted, limits.max_context))
-        if chance.random() < 0.003 and (live := [s for s in sequences if not s.ended]):
-            scheduler.remove(chance.choice(live))
-        chunks = scheduler.schedule()
-        assert chunks or in_flight or not (scheduler.running or scheduler.waiting)
-        assert sum(chunk.count for chunk in chunks) <= limits.step_tokens
-        for chunk in chunks:
-            check_reads_its_own_keys(chunk, groups, written)
-        if seed % 2:  # as on a GPU, where tokens are read a step late
-            chunks, in_flight = in_flight, chunks
-        accept(scheduler, chunks)
-        for index, pool in enumerate(scheduler.pools):
-            assert pool.used == sum(len(s.tables[index].pages) for s in scheduler.running)
+    sequences = []
+    while len(sequences) < 30 or engine.loop.busy:
+        if len(sequences) < 30 and chance.random() < 0.06:
+            sequences += arrive(engine, chance, sequences)
+        if chance.random() < 0.01 and (live := [s for s in sequences if not s.ended]):
+            engine.scheduler.remove(chance.choice(live))
+        if chance.random() < 0.01:
+            engine.model.fault = chance.choice(["launch", "read", "nan"])
+        engine.step()
+        engine.check_the_books()
     assert all(sequence.ended for sequence in sequences)
+    failed = {s for s, ending in engine.endings.items() if isinstance(ending, Failed)}
+    assert failed <= engine.model.harmed
+    engine.check_that_eviction_leaves_nothing()
 
 
-def check_reads_its_own_keys(chunk, groups, written):
-    for index, (span, group) in enumerate(zip(chunk.spans, groups, strict=True)):
-        if group.recurrent:
-            state_is_of = written.get((index, span.source_slot))
-            assert state_is_of == ((chunk.sequence, chunk.position) if chunk.position else None)
-            written[index, span.destination_slot] = chunk.sequence, chunk.position + chunk.count
-            continue
-        assert span.key_start <= max(chunk.position - (group.window or 10**9) + 1, 0)
-        for at, page in enumerate(span.pages.tolist()):
-            start = span.key_start + at * PAGE_TOKENS
-            if start >= chunk.position:
-                written[index, page] = chunk.sequence, start
-            assert written[index, page] == (chunk.sequence, start)
+def arrive(engine, chance, earlier):
+    """One to three alike, which often begin as another request did, its reply included."""
+    start = chance.choice(earlier).tokens if earlier and chance.random() < 0.8 else []
+    start = start[: chance.choice([len(start), chance.randint(0, len(start))])]
+    rest = text(chance.choice([0, 3, 70, 600]), chance.random())
+    prompt = [*start, *rest][: engine.max_context - 1] or [1]
+    fields = {
+        "plan": Plan(chunk_tokens=chance.choice([20, 1000])),
+        "score_prompt": chance.random() < 0.1,
+        "unstable_tokens": min(chance.choice([0, 5, 40]), len(prompt)),
+    }
+    copies = chance.choice([1, 1, 3])
+    return [engine.add(prompt, chance.choice([0, 1, 20, 250]), **fields) for _ in range(copies)]
 
 
 def test_a_shared_page_is_free_after_its_last_holder():

@@ -214,4 +214,5 @@ def test_content_parts_and_the_developer_role_read_as_their_plain_forms(server):
         {"role": "assistant", "content": "No."},
         *HI,
     ]
+    scores(plain)  # so that both start from the cache, and round alike
     assert scores(elaborate) == scores(plain)

@@ -1,0 +1,93 @@
+"""Cached and running sequences as a tree with a node for each whole page of tokens."""
+
+from collections.abc import Sequence as Items
+from dataclasses import dataclass, field
+from functools import partial
+
+from pagefit.attention.plan import PAGE_TOKENS, LayerGroup
+from pagefit.engine.pages import Kept, PagePool, first_visible_page
+from pagefit.engine.sequence import Sequence
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    parent: "Node | None"
+    tokens: tuple[int, ...]
+    children: dict[tuple[int, ...], "Node"] = field(default_factory=dict)
+    # By layer group: these tokens' page or, in a recurrent group, the state after them.
+    kept: dict[int, Kept] = field(default_factory=dict)
+    readers: dict[Sequence, None] = field(default_factory=dict)  # in order of admission
+
+
+Path = list[Node]
+"""From a sequence's first page on. A prefix of `depth` pages ends with `path[depth - 1]`."""
+
+
+class PrefixTree:
+    """A node lasts for as long as it has a page, a reader or a child."""
+
+    def __init__(self, groups: Items[LayerGroup], pools: Items[PagePool]) -> None:
+        self.root = Node(None, ())
+        self._groups = groups
+        self._pools = pools
+
+    def follow(self, path: Path, sequence: Sequence, depth: int) -> int:
+        """Lengthen a sequence's path to `depth`, and say how many of those nodes were there."""
+        found = 0
+        for index in range(len(path), depth):
+            parent = path[-1] if path else self.root
+            tokens = tuple(sequence.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])
+            found += tokens in parent.children
+            path.append(parent.children.setdefault(tokens, Node(parent, tokens)))
+            path[-1].readers[sequence] = None
+        return found
+
+    def leave(self, path: Path, sequence: Sequence) -> None:
+        for node in path:
+            node.readers.pop(sequence, None)
+        if path:
+            self._prune(path[-1])
+
+    def attach(self, node: Node, group: int, kept: Kept) -> Kept:
+        """Returns what the node has afterwards, which is the older page if it had one."""
+        older = node.kept.setdefault(group, kept)
+        if older is kept:
+            kept.on_lapse = partial(self._detach, node, group)
+        else:
+            older.worth = max(older.worth, kept.worth)
+            self._pools[group].forget(kept)
+        return older
+
+    def longest_hit(self, path: Path) -> int:
+        """The greatest depth from which every layer group has what it needs to go on."""
+        hit, unbroken_from = 0, [0] * len(self._groups)
+        for depth, node in enumerate(path, 1):
+            usable = True
+            for index, group in enumerate(self._groups):
+                if index not in node.kept:
+                    unbroken_from[index] = depth
+                usable &= unbroken_from[index] <= first_needed(group, depth)
+            if usable:
+                hit = depth
+        return hit
+
+    def _detach(self, node: Node, group: int) -> None:
+        del node.kept[group]
+        if keeps_every_page(self._groups[group]):  # so no hit can end here any more
+            for other, kept in list(node.kept.items()):
+                self._pools[other].forget(kept)
+        self._prune(node)
+
+    def _prune(self, node: Node) -> None:
+        while (parent := node.parent) and not (node.kept or node.readers or node.children):
+            del parent.children[node.tokens]
+            node.parent, node = None, parent
+
+
+def first_needed(group: LayerGroup, depth: int) -> int:
+    """The index of the first node whose page the group needs in order to go on from `depth`."""
+    return depth - 1 if group.recurrent else first_visible_page(group.window, depth * PAGE_TOKENS)
+
+
+def keeps_every_page(group: LayerGroup) -> bool:
+    return group.window is None and not group.recurrent
