@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from pagefit.errors import StartupError
@@ -25,7 +26,19 @@ class ChatTemplate:
     """A checkpoint's chat template, held to showing the model every message."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._pretrained = tokenizer.pretrained
+        self._tokenizer = tokenizer
+
+    @cached_property
+    def opener_tokens(self) -> int:
+        """How many tokens open the assistant's turn. Once the turn is history they may differ:
+        Qwen3.5 then leaves out its `<think>`."""
+        hello = [Message("user", "Hello")]
+        try:
+            texts = self._apply(hello), self._apply(hello, opens_turn=False)
+        except ConversationRejected:
+            return 0
+        opened, closed = (self._tokenizer.encode(text, add_bos=False) for text in texts)
+        return max(len(opened) - len(closed), 0)
 
     def render(self, messages: Sequence[Message]) -> str:
         """The prompt for the assistant's next turn, with its start token if it takes one."""
@@ -46,11 +59,11 @@ class ChatTemplate:
             if index not in shown:
                 raise ConversationRejected(f"it would leave out a message of role {message.role}")
 
-    def _apply(self, messages: Sequence[Message]) -> str:
+    def _apply(self, messages: Sequence[Message], *, opens_turn: bool = True) -> str:
         conversation = [{"role": m.role, "content": m.content} for m in messages]
         try:
-            prompt: str = self._pretrained.apply_chat_template(
-                conversation, add_generation_prompt=True, tokenize=False
+            prompt: str = self._tokenizer.pretrained.apply_chat_template(
+                conversation, add_generation_prompt=opens_turn, tokenize=False
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise ConversationRejected(" ".join(str(error).split())) from error

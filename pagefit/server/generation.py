@@ -128,6 +128,7 @@ def _request(job: Job, index: int, stop_tokens: frozenset[int]) -> Request:
         score_prompt=job.score_prompt,
         route=job.route,
         workspace_bytes=job.workspace_bytes,
+        unstable_tokens=job.unstable_tokens,
     )
 
 

@@ -25,6 +25,7 @@ class Job:
     continues_prompt: bool = False  # rather than starting a text of its own, as a chat reply does
     route: RouteChoice | None = None  # None is the server's setting
     workspace_bytes: int | None = None
+    unstable_tokens: int = 0  # at a prompt's end, which the next turn may rewrite
 
     @property
     def choices(self) -> int:

@@ -67,6 +67,7 @@ def read_chat(body: Json, model: ServedModel) -> tuple[Job, Reply]:
     job = replace(
         fields.job([model.encode_chat(messages, "messages")], "messages", model),
         top_logprobs=fields.top_logprobs if fields.logprobs else None,
+        unstable_tokens=model.template.opener_tokens if model.template else 0,
     )
     return job, ChatReply(fields, name, model.tokenizer)
 
