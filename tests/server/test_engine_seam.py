@@ -15,6 +15,9 @@ from pagefit.server.served_model import ServedModel
 from pagefit.server.service import Service
 from tests.server.harness import CHAT, COMPLETIONS, HI, chunks_of, error_of, samples_of
 
+OPENER = "assistant: <think>"
+TEMPLATE = "{{ messages[0].content }}{% if add_generation_prompt %}" + OPENER + "{% endif %}"
+
 
 class StandIn:
     """An engine, and its own ticket. It ends every request at once."""
@@ -42,12 +45,20 @@ class StandIn:
 
     async def _post(self, path, body):
         tokenizer = stand_in_tokenizer(256)
+        tokenizer.pretrained.chat_template = TEMPLATE
         model = ServedModel(("m",), tokenizer, load_chat_template(tokenizer), frozenset(), 256, 99)
         transport = httpx.ASGITransport(create_app(Service(self, model)))
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
             response = await http.post(path, json=body)
             self.samples = samples_of((await http.get("/metrics")).text)
         return response
+
+
+@pytest.mark.parametrize(("path", "tokens"), [(CHAT, len(OPENER)), (COMPLETIONS, 0)])
+def test_the_engine_is_told_what_the_next_turn_may_rewrite(path, tokens):
+    engine = StandIn()
+    engine.post(path)
+    assert engine.requests[0].unstable_tokens == tokens
 
 
 @pytest.mark.parametrize("budget", ["256MiB", "268435456", 2**28, 2.0**28])
