@@ -36,14 +36,16 @@ def health(url: str) -> dict[str, Any]:
         return json.load(reply)
 
 
-def token_times(url: str, prompts: list[list[int]], new_tokens: int) -> list[list[float]]:
+def token_times(
+    url: str, prompts: list[list[int]], new_tokens: int, **fields: Any
+) -> list[list[float]]:
     """Send all prompts at once. For each, the seconds until each of its tokens arrived."""
     started = time.perf_counter()
 
     def stream(prompt: list[int]) -> list[float]:
         body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
         with urlopen(
-            f"{url}/v1/completions", json.dumps(body | {"stream": True}).encode()
+            f"{url}/v1/completions", json.dumps(body | {"stream": True} | fields).encode()
         ) as reply:
             lines = [(time.perf_counter() - started, line) for line in reply]
         chunks = [(at, json.loads(line[6:])) for at, line in lines if line.startswith(b"data: {")]

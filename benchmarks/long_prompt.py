@@ -12,8 +12,8 @@ from benchmarks import client
 QWEN_4B = Path(__file__).parent / "geometries" / "qwen3.5-4b"
 
 
-def prompt(tokens: int, seed: int) -> list[int]:
-    return random.Random(seed).choices(range(256), k=tokens)
+def prompt(tokens: int) -> list[int]:
+    return random.Random(0).choices(range(256), k=tokens)
 
 
 def run_mlx_lm(model: str, tokens: int) -> float:
@@ -23,9 +23,9 @@ def run_mlx_lm(model: str, tokens: int) -> float:
     import mlx.core as mx
     from mlx_lm.generate import generate_step
 
-    for seed in range(2):  # the first run compiles
+    for _ in range(2):  # the first run compiles
         started = time.perf_counter()
-        next(generate_step(mx.array(prompt(tokens, seed)), stock, max_tokens=1))
+        next(generate_step(mx.array(prompt(tokens)), stock, max_tokens=1))
     return time.perf_counter() - started
 
 
@@ -36,9 +36,10 @@ def main() -> None:
     parser.add_argument(
         "--peer-tokens",
         type=int,
-        default=512,
+        default=256,
         help="off Metal, mlx-lm takes minutes over a hybrid's long prompt, so it gets a short one",
     )
+    parser.add_argument("--routes", nargs="+", default=["auto"], help="each is run twice")
     parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:
@@ -48,11 +49,12 @@ def main() -> None:
     def report(name: str, tokens: int, seconds: float) -> None:
         print(f"{name:18} {tokens:7} tokens, first in {seconds:6.2f} s: {tokens / seconds:7.0f}/s")
 
-    runs = ("first", options.tokens), ("again", options.tokens), ("short", options.peer_tokens)
-    with client.server(options.model, "--random-weights") as url:
-        for seed, (name, tokens) in enumerate(runs):  # new prompts, so that none is cached
-            ((seconds,),) = client.token_times(url, [prompt(tokens, seed)], 1)
-            report(f"pagefit, {name}", tokens, seconds)
+    runs = [(route, options.tokens) for route in options.routes for _ in ("first", "again")]
+    runs += [(options.routes[0], options.peer_tokens)] * 2
+    with client.server(options.model, "--random-weights", "--no-prefix-cache") as url:
+        for route, tokens in runs:
+            ((seconds,),) = client.token_times(url, [prompt(tokens)], 1, attention={"route": route})
+            report(f"pagefit, {route}", tokens, seconds)
     peer_seconds = client.run_peer("benchmarks.long_prompt", *sys.argv[1:])
     report("mlx-lm", options.peer_tokens, peer_seconds)
     print(f"At {options.peer_tokens} tokens: {peer_seconds / seconds:.1f} x mlx-lm")

@@ -12,6 +12,10 @@ prepare()
 pytest_plugins = ["tests.gpus"]
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--full", action="store_true", help="run the endurance tests at full length")
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     import mlx.core as mx
 

@@ -6,7 +6,7 @@ from pagefit.attention import tiled
 from pagefit.attention.batch import Batch
 from pagefit.attention.kernels import Kernel
 from pagefit.attention.merge import Partials, merge
-from pagefit.attention.policy import DECODE_TILE_ROWS, Gpu
+from pagefit.attention.policy import DECODE_TILE_ROWS, PORTABLE_DECODE_KEYS, Gpu
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.scoring import Scoring
 
@@ -27,7 +27,8 @@ def partials(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, gpu: Gpu 
     grid = batch.grid(DECODE_TILE_ROWS, batch.splits)
     if gpu is None:
         # Splits exist to occupy a GPU, so here they matter only when they were asked for.
-        return tiled.partials(q, kv, batch, scoring, grid.split_keys if batch.splits else ())
+        split_keys = grid.split_keys if batch.splits else ()
+        return tiled.partials(q, kv, batch, scoring, PORTABLE_DECODE_KEYS, split_keys)
     queries, heads, head_dim = q.shape
     rows = (queries, heads, grid.splits)
     outputs = _SPLIT(

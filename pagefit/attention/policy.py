@@ -12,7 +12,8 @@ Lengths = Sequence[tuple[int, int]]  # queries and keys, for each sequence
 KERNEL_HEAD_DIMS = (64, 128, 256)
 DECODE_MAX_QUERIES = 8
 DECODE_TILE_ROWS = 8
-TILE_QUERIES, TILE_KEYS = 256, 1024  # of the portable routes
+TILE_QUERIES, TILE_KEYS = 256, 1024  # of the tiled route
+PORTABLE_DECODE_KEYS = 4096
 
 # Two for each of a Hopper card's cores, which is what they hold at once. More measured slower.
 _TARGET_THREADGROUPS = 256

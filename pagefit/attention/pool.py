@@ -32,8 +32,7 @@ class Slots:
 class PagedKV:
     """One layer's keys and values, each `[pages, kv_heads, page_tokens, D]` with any strides.
 
-    Contiguous storage is the case of one page per sequence. A sequence with more than one page
-    needs a multiple of PAGE_TOKENS in each, so that a kernel's tile never straddles two.
+    Pages hold PAGE_TOKENS each, except in contiguous storage, where a sequence is one page.
     """
 
     keys: mx.array

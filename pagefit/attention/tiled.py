@@ -15,20 +15,29 @@ from pagefit.attention.scoring import Scoring
 
 def attend(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring) -> mx.array:
     """`[queries, heads, D]` in and out."""
-    blocks = _blocks(q, kv, batch, scoring, [TILE_KEYS] * len(batch.spans))
+    blocks = _blocks(q, kv, batch, scoring, TILE_KEYS)
     return mx.concatenate([settled(merge(b, scoring.sinks, q.dtype, gpu=None)) for b in blocks])
 
 
 def partials(
-    q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, tile_keys: Sequence[int] = ()
+    q: mx.array,
+    kv: PagedKV,
+    batch: Batch,
+    scoring: Scoring,
+    tile_keys: int = TILE_KEYS,
+    split_keys: Sequence[int] = (),
 ) -> Partials:
-    """One part for each query. `tile_keys` may give each span a smaller tile."""
-    sizes = [min(size, TILE_KEYS) for size in tile_keys or [TILE_KEYS] * len(batch.spans)]
-    return join(list(_blocks(q, kv, batch, scoring, sizes)), axis=0)
+    """One part for each query. `split_keys` may give each span a smaller tile."""
+    return join(list(_blocks(q, kv, batch, scoring, tile_keys, split_keys)), axis=0)
 
 
 def _blocks(
-    q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, tile_keys: Sequence[int]
+    q: mx.array,
+    kv: PagedKV,
+    batch: Batch,
+    scoring: Scoring,
+    tile_keys: int,
+    split_keys: Sequence[int] = (),
 ) -> Iterator[Partials]:
     """MLX holds whatever one evaluation makes, so each gets no more than a tile's worth of keys."""
     pending: list[Partials] = []
@@ -36,8 +45,9 @@ def _blocks(
     for block in batch.blocks(TILE_QUERIES):
         (span,), own, result = block.batch.spans, block.scoring(scoring), None
         queries = q[block.rows]
-        for start, end in _tiles(span, kv.page_tokens, own, tile_keys[block.span_index]):
-            if pending_keys + end - start > TILE_KEYS:
+        size = min(tile_keys, split_keys[block.span_index]) if split_keys else tile_keys
+        for start, end in _tiles(span, kv.page_tokens, own, size):
+            if pending_keys + end - start > tile_keys:
                 settled(pending)
                 pending, pending_keys = [], 0
             tile = attend_tile(queries, kv, span, start, end, own)

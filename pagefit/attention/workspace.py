@@ -7,10 +7,19 @@ elementwise operation that reuses its input's buffer adds nothing.
 from dataclasses import dataclass
 
 from pagefit.attention import policy
-from pagefit.attention.plan import PAGE_TOKENS, Route
-from pagefit.attention.policy import TILE_KEYS, TILE_QUERIES, Gpu, Kernels, Lengths
+from pagefit.attention.plan import PAGE_TOKENS, Route, pages_for
+from pagefit.attention.policy import (
+    DECODE_TILE_ROWS,
+    PORTABLE_DECODE_KEYS,
+    TILE_KEYS,
+    TILE_QUERIES,
+    Gpu,
+    Kernels,
+    Lengths,
+)
 
 _FLOAT = 4
+_ROUNDING_BYTES = 1 << 16  # a GPU allocator rounds each array up to 16 KiB
 # The head sizes at which MLX's own attention builds no score matrix.
 _METAL_FUSED_DIMS, _CUDNN_MOST_DIM = (64, 80, 128), 128
 
@@ -38,6 +47,13 @@ class Attention:
 
     def route_bytes(self, route: Route, lengths: Lengths, *, worst: bool = False) -> int:
         """`worst` also covers any fewer keys, however a kernel then comes to split them."""
+        tables = sum(pages_for(keys) for _, keys in lengths) * 4 + _ROUNDING_BYTES
+        return self._arrays(route, lengths, worst) + tables
+
+    def output_bytes(self, lengths: Lengths) -> int:
+        return self._rows(lengths) * self.head_dim * self.target.itemsize
+
+    def _arrays(self, route: Route, lengths: Lengths, worst: bool) -> int:
         kernels = self.target.kernels
         if route == "composed":
             joined = self.output_bytes(lengths) if len(lengths) > 1 else 0
@@ -45,14 +61,9 @@ class Attention:
         if route == "fused" and kernels.fused:
             return self._fused(kernels.fused, lengths, worst)
         if route == "decode" and kernels.decode:
-            rows = self._partial_rows(
-                lengths, policy.DECODE_TILE_ROWS, kernels.decode_splits, worst
-            )
+            rows = self._partial_rows(lengths, DECODE_TILE_ROWS, kernels.decode_splits, worst)
             return rows * self._partial_row_bytes + self.output_bytes(lengths)
-        return self._portable_decode(lengths) if route == "decode" else self._tiled(lengths)
-
-    def output_bytes(self, lengths: Lengths) -> int:
-        return self._rows(lengths) * self.head_dim * self.target.itemsize
+        return self._portable_decode(lengths, worst) if route == "decode" else self._tiled(lengths)
 
     def _fused(self, gpu: Gpu, lengths: Lengths, worst: bool) -> int:
         longest = max(keys for _, keys in lengths)
@@ -82,7 +93,7 @@ class Attention:
         output, gathered = self.output_bytes([(queries, keys)]), self._gathered(keys, itemsize)
         on_cudnn = gpu == "cuda" and itemsize == 2 and dim <= _CUDNN_MOST_DIM and dim % 8 == 0
         if not self.windowed and (on_cudnn or (gpu == "metal" and dim in _METAL_FUSED_DIMS)):
-            return gathered + 3 * output
+            return gathered + 2 * output
         # On CUDA the scores are masked and normalised in place. Elsewhere that is not relied on.
         scores = (1 if gpu == "cuda" else 2) * self.heads * itemsize
         masks = 3 if self.windowed else 1
@@ -95,13 +106,15 @@ class Attention:
         output = self.output_bytes(lengths)
         return output + max(output, self._tile(queries, keys) + self._fold(queries))
 
-    def _portable_decode(self, lengths: Lengths) -> int:
+    def _portable_decode(self, lengths: Lengths, worst: bool) -> int:
         # Each tile gathers whole pages, and forced splits make many tiles.
         splits = self.target.kernels.decode_splits
-        tiles = len(lengths) * (min(splits, TILE_KEYS // PAGE_TOKENS) if splits else 1)
-        keys = min(sum(keys for _, keys in lengths), TILE_KEYS) + 2 * PAGE_TOKENS * tiles
-        most = max(queries for queries, _ in lengths)
-        return self._tile(most, keys) + 2 * tiles * self._fold(most)
+        tiles = min(splits or 1, PORTABLE_DECODE_KEYS // PAGE_TOKENS)
+        keys = min(sum(keys for _, keys in lengths), PORTABLE_DECODE_KEYS)
+        keys += 2 * PAGE_TOKENS * tiles * len(lengths)
+        counts = [queries for queries, _ in lengths]
+        most = policy.DECODE_MAX_QUERIES if worst else max(counts)
+        return self._tile(most, keys) + 2 * tiles * self._fold(sum(counts))
 
     def _tile(self, queries: int, keys: int) -> int:
         """Scores and weights, masks, keys and values in two dtypes, and three arrays like q."""

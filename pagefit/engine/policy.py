@@ -68,8 +68,8 @@ class Policy:
     def _plans(self, final_tokens: int, wanted: RouteChoice) -> Iterator[Plan]:
         """Fastest first."""
         chunks = [min(self.step_tokens, final_tokens)]
-        while chunks[-1] // 2 >= _SMALLEST_CHUNK_TOKENS:
-            chunks.append(1 << (chunks[-1] - 1).bit_length() - 1)
+        while chunks[-1] > _SMALLEST_CHUNK_TOKENS:  # each the next power of two down
+            chunks.append(2 ** ((chunks[-1] - 1).bit_length() - 1))
         fast = [chunk for chunk in chunks if chunk >= _FULL_SPEED_TOKENS] or chunks[:1]
         routes = self._routes() if wanted == "auto" else [wanted]
         # On a GPU the tiled route is far slower than the smallest chunk of any other.

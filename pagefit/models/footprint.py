@@ -48,7 +48,9 @@ class Footprint:
         """`worst` also covers the same queries at any earlier position."""
         geometry, tokens = self.geometry, sum(work.queries for work in works)
         # Each block also makes its output, the sum with the residual, and the next block's norm.
-        around = self._activations(tokens * 3 * geometry.hidden) + _SMALL_ARRAYS_BYTES
+        # Gemma's norm the output too.
+        around = self._activations(tokens * (6 if self._is_gemma else 3) * geometry.hidden)
+        around += _SMALL_ARRAYS_BYTES
         mixers = (
             self._delta(geometry.delta, works)
             if geometry.delta and group.recurrent
@@ -93,7 +95,7 @@ class Footprint:
             held = end if group.window is None else group.window + queries + PAGE_TOKENS
             by_route[route].append((queries, min(end, held)))
         total = sum(layer.route_bytes(r, lengths, worst=worst) for r, lengths in by_route.items())
-        if len(by_route) > 1:
+        if len(by_route) > 1 or "composed" in by_route:  # joined, or put back in token order
             total += sum(map(layer.output_bytes, by_route.values()))
         # A gated layer projects twice the queries, and then norms a copy of one half.
         heads = (3 if geometry.gated else 1) * geometry.heads + 2 * geometry.kv_heads
@@ -118,7 +120,9 @@ class Footprint:
 
     def _mlp(self, tokens: int) -> int:
         geometry, experts = self.geometry, self.geometry.experts
-        dense = self._activations(tokens * 2 * geometry.mlp) + self._rearranged(3 * geometry.mlp)
+        # SwiGLU works in place on the two projections. GELU's approximation does not.
+        dense = self._activations(tokens * (4 if self._is_gemma else 2) * geometry.mlp)
+        dense += self._rearranged(3 * geometry.mlp)
         if experts is None:
             return dense
         # Tokens are sorted by expert, go up and down, and are sorted back.
@@ -127,6 +131,10 @@ class Footprint:
         routing = tokens * (experts.count * 3 + experts.per_token * 12) * _FLOAT
         rows = 3 * (experts.count * experts.width + experts.shared_width)
         return max(dense, self._activations(tokens * width) + routing + self._rearranged(rows))
+
+    @property
+    def _is_gemma(self) -> bool:
+        return self.geometry.family.startswith("gemma")
 
     def _activations(self, elements: int) -> int:
         """The counts are CUDA's, where they were measured. Metal gets twice the room, unmeasured.

@@ -18,7 +18,7 @@ SOURCE_FAULTS = {
     ("cuda", "page boundary"): (
         "paged.cuh",
         "page < 0 ? 0 : end - position",
-        "page < 0 ? 0 : min(end - position, page_tokens - 1 - at % page_tokens)",
+        "page < 0 ? 0 : min(end - position, int(PAGE_TOKENS - 1 - at % PAGE_TOKENS))",
     ),
     ("metal", "split boundary"): (
         "decode.metal",

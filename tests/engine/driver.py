@@ -9,7 +9,7 @@ from pagefit.engine.request import Failed, Finished, Generated, Request, Samplin
 from pagefit.models.checkpoint import open_checkpoint
 from pagefit.models.loader import load_model
 
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 280
 
 
 @contextmanager

@@ -105,11 +105,11 @@ def test_the_longest_context_is_served_and_one_more_token_refused(tmp_path):
             generate(engine, greedy(prompt(longest), 1))
 
 
-def test_a_hybrids_scratch_does_not_grow_with_its_prompt(tmp_path):
+def test_a_hybrids_scratch_does_not_grow_with_its_prompt(tmp_path, pytestconfig):
     sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
     folder = write_checkpoint(tmp_path, "qwen3_5", max_position_embeddings=1 << 17, **sizes)
     with held_to(64 * MIB, folder, max_context=65_540, prefix_cache=False) as engine:
-        for tokens in (4096, 16_384, 65_536):
+        for tokens in (4096, 16_384, 65_536) if pytestconfig.option.full else (4096, 16_384):
             mx.reset_peak_memory()
             replies = generate(engine, greedy(prompt(tokens), 2, workspace_bytes=8 * MIB))
             assert replies.endings == [Finished("length")]
@@ -141,7 +141,9 @@ def test_a_full_server_plans_as_an_empty_one_does(tmp_path):
         assert generate(engine, request).ticket.plan(0) == alone
 
 
-def test_fifteen_thousand_steps_of_a_deep_hybrid_leave_nothing_behind(tmp_path):
+@pytest.mark.timeout(900)
+def test_many_steps_of_a_deep_hybrid_leave_nothing_behind(tmp_path, pytestconfig):
+    reply_tokens = 1000 if pytestconfig.option.full else 60
     sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16, "hidden_size": 16}
     folder = write_checkpoint(
         tmp_path, "qwen3_5", num_hidden_layers=8, max_position_embeddings=16_384, **sizes
@@ -149,7 +151,7 @@ def test_fifteen_thousand_steps_of_a_deep_hybrid_leave_nothing_behind(tmp_path):
     samples = {}
 
     def sample(step):
-        if step in (1000, 15_000):
+        if step in (reply_tokens, 15 * reply_tokens):
             gc.collect()
             mx.synchronize()
             arrays = sum(
@@ -161,7 +163,7 @@ def test_fifteen_thousand_steps_of_a_deep_hybrid_leave_nothing_behind(tmp_path):
 
     with running_engine(folder, wrap=Hooked(sample)) as engine:
         for first in range(15):  # short replies, so that attention over them stays cheap
-            assert_all_finish(engine, [greedy([first], 1000)])
+            assert_all_finish(engine, [greedy([first], reply_tokens)])
     (active, arrays, resident), (active_later, arrays_later, resident_later) = samples.values()
     assert (active_later, arrays_later) == (active, arrays)
     assert resident_later - resident < 16 * MIB

@@ -3,6 +3,7 @@
 #define UNROLL _Pragma("unroll")
 #define DEVICE __device__ __forceinline__
 
+constexpr int PAGE_TOKENS = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr float LOWEST = -3.402823466e38f;
 #define HIDDEN __int_as_float(0xff800000)  // minus infinity
@@ -26,7 +27,8 @@ struct Run {
 struct Share {
   Span span;
   const int* table;
-  int heads, group, page_tokens;
+  int heads, group;
+  bool contiguous;  // each sequence has one page, of any length
   int kv_head, first_row;
   int begin, end;  // key positions
 
@@ -35,7 +37,7 @@ struct Share {
         table(table),
         heads(heads),
         group(heads / kv_heads),
-        page_tokens(page_tokens) {
+        contiguous(page_tokens != PAGE_TOKENS) {
     const int row_tiles = gridDim.x / kv_heads;
     kv_head = blockIdx.x / row_tiles;
     first_row = (row_tiles - 1 - blockIdx.x % row_tiles) * tile_rows;
@@ -53,15 +55,22 @@ struct Share {
     return ((1LL * span.query_row + query(row)) * heads + head(row)) * gridDim.y + blockIdx.y;
   }
 
-  DEVICE Run run(int position) const {
-    if (position >= end) return {0, 0, 0};
-    const int at = position - span.key_start;
-    const int page = table[span.pages_at + at / page_tokens];
-    return {max(page, 0), at % page_tokens, page < 0 ? 0 : end - position};
+  // Apart from `run`, so that the table can be read well before its entry is needed.
+  DEVICE int page(int position) const {
+    const int index = contiguous ? 0 : unsigned(position - span.key_start) / PAGE_TOKENS;
+    return position < end ? table[span.pages_at + index] : -1;
   }
+
+  DEVICE Run run(int position, int page) const {
+    const unsigned at = position - span.key_start;
+    return {max(page, 0), int(contiguous ? at : at % PAGE_TOKENS), page < 0 ? 0 : end - position};
+  }
+
+  DEVICE Run run(int position) const { return run(position, page(position)); }
 };
 
-// Sixteen bytes, or zeros, on their way to shared memory until await_copies. Ampere and later.
+// Sixteen bytes on their way to shared memory until await_copies or, unless `real`, zeros and no
+// read. Ampere and later.
 DEVICE void copy_async(void* target, const void* source, bool real) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(target))),
                "l"(source), "r"(real ? 16 : 0));
@@ -105,13 +114,20 @@ struct Pages {
     return __ldg(reinterpret_cast<const uint4*>(address(run, row) + dim));
   }
 
-  // The same, on their way to shared memory if the pages are wide, and there at once if not.
-  template <bool WIDE>
-  DEVICE void stage(T* target, const Run& run, int row, int dim) const {
-    if constexpr (WIDE) {
-      copy_async(target, row < run.count ? address(run, row) + dim : data, row < run.count);
+  // The same from COUNT rows that lie DOWN apart, into shared memory STEP elements apart. They are
+  // on their way if the pages are wide, and there at once if not.
+  template <int COUNT, int DOWN, int STEP>
+  DEVICE void stage(T* target, const Run& run, int row, int dim, bool is_wide) const {
+    if (is_wide) {
+      const T* source = address(run, row) + dim;
+      UNROLL for (int i = 0; i < COUNT; i++, source += DOWN * token_stride) {
+        copy_async(target + i * STEP, source, row + i * DOWN < run.count);
+      }
     } else {
-      _Pragma("unroll 1") for (int i = 0; i < PER_VECTOR; i++) target[i] = T(element(run, row, dim + i));
+      _Pragma("unroll 1") for (int i = 0; i < COUNT * PER_VECTOR; i++) {
+        const int down = i / PER_VECTOR, across = i % PER_VECTOR;
+        target[down * STEP + across] = T(element(run, row + down * DOWN, dim + across));
+      }
     }
   }
 };

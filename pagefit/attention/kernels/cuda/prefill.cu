@@ -19,7 +19,6 @@
 #include "mma.cuh"
 #include "tiles.cuh"
 
-constexpr int RUN_KEYS = 32;
 constexpr float LOG2_E = 1.4426950408889634f;
 // Weights are 2 ** LIFT too large, which keeps small ones out of f16's subnormal range.
 constexpr float LIFT = 14;
@@ -67,33 +66,10 @@ struct Rows {
   }
 };
 
-// Starts to fill a tile of HEIGHT rows. `locate(top, own)` says where row top + own comes from.
-template <int HEIGHT, int D, int THREADS, typename T, typename Locate>
-DEVICE void stage_tile(T* tile, const Pages<T>& pages, bool wide, Locate locate) {
-  constexpr int ACROSS = D / 8, DOWN = THREADS / ACROSS;
-  const int own = threadIdx.x / ACROSS, dim = threadIdx.x % ACROSS * 8;
-  if (wide) {
-    UNROLL for (int top = 0; top < HEIGHT; top += DOWN) {
-      const auto [run, row] = locate(top, own);
-      pages.template stage<true>(tile + tile_offset<HEIGHT>(top + own, dim), run, row, dim);
-    }
-  } else {
-    UNROLL for (int top = 0; top < HEIGHT; top += DOWN) {
-      const auto [run, row] = locate(top, own);
-      pages.template stage<false>(tile + tile_offset<HEIGHT>(top + own, dim), run, row, dim);
-    }
-  }
-}
-
-struct Located {
-  Run run;
-  int row;
-};
-
 // entry prefill_fused(queries, keys, values, receipt, table, settings, mask, sinks) -> (outputs, maxima, sums)
 
 using Multiply = Products<T, D, ROWS, KEYS, HOPPER>;
-constexpr int THREADS = 2 * ROWS, RUNS = KEYS / RUN_KEYS;
+constexpr int THREADS = 2 * ROWS, RUNS = KEYS / PAGE_TOKENS;
 extern __shared__ __align__(1024) uint4 shared[];
 T* const query_tile = reinterpret_cast<T*>(shared);
 const auto key_tile = [&](int turn) { return query_tile + (ROWS + turn * 2 * KEYS) * D; };
@@ -104,44 +80,52 @@ if (!share.has(0)) return;
 const Scoring<M, MASKED> scoring(settings, mask, mask_strides, blockIdx.z);
 const int first_query = share.span.query_position + share.query(0);
 const int last_query = share.span.query_position + min(share.query(ROWS - 1), share.span.query_count - 1);
-share.begin += max(first_query - scoring.behind - share.begin, 0) / RUN_KEYS * RUN_KEYS;
+share.begin += max(first_query - scoring.behind - share.begin, 0) / PAGE_TOKENS * PAGE_TOKENS;
 share.end = min(share.end, last_query + scoring.ahead + 1);
 
 const Pages<T> key_pages(keys, keys_strides, share.kv_head), value_pages(values, values_strides, share.kv_head);
 const bool wide = key_pages.wide() && value_pages.wide();
-Run runs[RUNS];
-const auto find_runs = [&](int position) {
-  UNROLL for (int i = 0; i < RUNS; i++) runs[i] = share.run(position + i * RUN_KEYS);
+// For copying in, a thread takes eight dims of every DOWN-th row.
+constexpr int DOWN = THREADS / (D / 8);
+const int own_row = threadIdx.x / (D / 8), own_dim = threadIdx.x % (D / 8) * 8;
+int next_pages[RUNS], next_counts[RUNS];
+const auto look_up = [&](int position) {
+  UNROLL for (int i = 0; i < RUNS; i++) next_pages[i] = share.page(position + i * PAGE_TOKENS);
 };
-const auto stage_runs = [&](int turn) {
-  const auto locate = [&](int top, int own) { return Located{runs[top / RUN_KEYS], top % RUN_KEYS + own}; };
-  stage_tile<KEYS, D, THREADS>(key_tile(turn), key_pages, wide, locate);
-  stage_tile<KEYS, D, THREADS>(value_tile(turn), value_pages, wide, locate);
+const auto stage = [&](int position, int turn) {
+  UNROLL for (int i = 0; i < RUNS; i++) {
+    const Run run = share.run(position + i * PAGE_TOKENS, next_pages[i]);
+    const int at = tile_offset<KEYS>(i * PAGE_TOKENS + own_row, own_dim);
+    key_pages.template stage<PAGE_TOKENS / DOWN, DOWN, DOWN * 64>(key_tile(turn) + at, run, own_row, own_dim, wide);
+    value_pages.template stage<PAGE_TOKENS / DOWN, DOWN, DOWN * 64>(value_tile(turn) + at, run, own_row, own_dim, wide);
+    next_counts[i] = run.count;
+  }
+  look_up(position + KEYS);
 };
-find_runs(share.begin);
-stage_runs(0);
+look_up(share.begin);
+stage(share.begin, 0);
 
 // The queries are read as pages too: a page for each query, with a slot for each head.
 const long long query_strides[4] = {queries_strides[0], 0, queries_strides[1], queries_strides[2]};
 const Pages<T> query_pages(queries, query_strides, 0);
-stage_tile<ROWS, D, THREADS>(query_tile, query_pages, query_pages.wide(), [&](int top, int own) {
-  return Located{{share.span.query_row + share.query(top + own), share.head(top + own), share.has(top + own)}, 0};
-});
+for (int row = own_row; row < ROWS; row += DOWN) {
+  const Run one = {share.span.query_row + share.query(row), share.head(row), share.has(row)};
+  query_pages.template stage<1, 0, 0>(query_tile + tile_offset<ROWS>(row, own_dim), one, 0, own_dim, query_pages.wide());
+}
 
 Rows<D, KEYS> rows;
 for (int position = share.begin, turn = 0; position < share.end; position += KEYS, turn ^= 1) {
   int counts[RUNS];
-  UNROLL for (int i = 0; i < RUNS; i++) counts[i] = runs[i].count;
-  find_runs(position + KEYS);
+  UNROLL for (int i = 0; i < RUNS; i++) counts[i] = next_counts[i];
   await_copies();
   Multiply::publish_tiles();
   __syncthreads();
 
   Multiply::start_scores(rows.scores, query_tile, key_tile(turn));
-  stage_runs(turn ^ 1);
+  stage(position + KEYS, turn ^ 1);
   Multiply::finish_scores(rows.scores);
 
-  const bool all_seen = !MASKED && min(counts[0], counts[RUNS - 1]) >= RUN_KEYS &&
+  const bool all_seen = !MASKED && min(counts[0], counts[RUNS - 1]) >= PAGE_TOKENS &&
                         last_query - position <= scoring.behind &&
                         position + KEYS - 1 - first_query <= scoring.ahead;
   if (all_seen && scoring.softcap == 0) {
@@ -151,7 +135,7 @@ for (int position = share.begin, turn = 0; position < share.end; position += KEY
       const int own = rows.in_block(row), head = share.head(own), query = share.query(own);
       UNROLL for (int i = 0; i < KEYS / 4; i++) {
         const int key = rows.column(i);
-        const bool real = share.has(own) && key % RUN_KEYS < counts[i / (RUN_KEYS / 4)];
+        const bool real = share.has(own) && key % PAGE_TOKENS < counts[i / (PAGE_TOKENS / 4)];
         float& score = rows.score(row, i);
         score = real ? scoring.score(score, share.span, head, query, position + key) : HIDDEN;
       }

@@ -1,0 +1,74 @@
+"""Each route's stated bytes against the allocator's peak."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from pagefit.attention import routes
+from pagefit.attention.batch import Batch
+from pagefit.attention.pacing import Pacer
+from pagefit.attention.plan import Span, pages_for
+from pagefit.attention.pool import PagedKV
+from pagefit.attention.scoring import Scoring
+from pagefit.attention.selfcheck import Heads, expected_kernels
+from pagefit.attention.workspace import Attention, Target
+from tests.gpus import REAL_GPU
+
+ROUTES = ["composed", "tiled", pytest.param("fused", marks=pytest.mark.gpu)]
+
+
+def peak_of(work):
+    mx.synchronize()
+    mx.reset_peak_memory()
+    resting = mx.get_active_memory()
+    work()
+    return mx.get_peak_memory() - resting
+
+
+def assert_predicted(route, lengths, heads=2, dim=64, dtype=None, **options):
+    dtype = dtype or (mx.bfloat16 if REAL_GPU else mx.float32)
+    kernels = expected_kernels(REAL_GPU, Heads(heads, 1, dim, dtype), None)
+    kv = PagedKV.allocate(pages_for(max(keys for _, keys in lengths)), 1, dim, dtype)
+    spans = [Span(k - n, n, 0, k, np.arange(pages_for(k), dtype=np.int32)) for n, k in lengths]
+    batch, scoring = Batch(spans, heads, 1), Scoring(1.0, **options)
+    q = mx.ones((batch.query_count, heads, dim), dtype)
+    mx.eval(q)
+    target = Target(REAL_GPU, dtype.size, kernels, hopper=REAL_GPU == "cuda")
+    layer = Attention(target, heads, 1, dim, "window" in options, "softcap" in options)
+    measured = peak_of(lambda: mx.eval(routes.attend(route, q, kv, batch, scoring, kernels)))
+    assert q.nbytes <= measured <= layer.route_bytes(route, lengths)
+    return measured
+
+
+@pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_full_chunk_over_32k_keys(route, dim):
+    assert_predicted(route, [(2048, 32_768)], heads=1, dim=dim)
+
+
+@pytest.mark.parametrize("dtype", [None, mx.float16], ids=["default", "float16"])
+@pytest.mark.parametrize("options", [{}, {"window": 3000}, {"softcap": 5.0}], ids=str)
+@pytest.mark.parametrize("route", [*ROUTES, "decode"])
+def test_ragged_batches_with_options(route, options, dtype):
+    counts = (1, 8, 3, 1) if route == "decode" else (20, 300, 9, 40)
+    lengths = list(zip(counts, (5000, 1500, 40, 40), strict=True))
+    assert_predicted(route, lengths * (6 if route == "decode" else 1), dtype=dtype, **options)
+
+
+def test_the_tiled_route_is_flat_in_the_key_count():
+    short, long = (assert_predicted("tiled", [(256, keys)]) for keys in (3000, 30_000))
+    assert long <= short * 1.1
+
+
+def test_the_pacer_keeps_a_long_chain_under_its_ceiling():
+    x = mx.ones(1 << 20)
+    mx.eval(x)
+
+    def chain(ceiling_bytes):
+        pacer, y = Pacer(mx.get_active_memory() + ceiling_bytes, runs_ahead=bool(REAL_GPU)), x
+        for _ in range(30):
+            pacer.make_room(2 * x.nbytes, y)
+            y = mx.concatenate([y[1:], y[:1]]) + y
+        pacer.launch(y)
+
+    assert peak_of(lambda: chain(3 * x.nbytes + 4096)) <= 3 * x.nbytes + 4096
