@@ -57,7 +57,7 @@ def run_pagefit(model: str, new_tokens: int, share: float) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=str(LLAMA_8B), help="a folder with config.json")
-    parser.add_argument("--new-tokens", type=int, default=256)
+    parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--share", type=float, default=1.3, help="of the KV, beside the weights")
     parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -65,15 +65,19 @@ def main() -> None:
         print(json.dumps(run_mlx_lm(options.model, options.new_tokens)))
         return
 
-    results = {"pagefit": run_pagefit(options.model, options.new_tokens, options.share)}
+    def report(name: str, result: dict[str, float]) -> float:
+        rate, peak = result["rate"], result["peak"] / GIB
+        print(f"{name:32} {rate:6.0f} tokens/s {32e3 / rate:6.1f} ms a step, peak {peak:.2f} GiB")
+        return rate
+
+    ours, peers = (
+        report("pagefit", run_pagefit(options.model, options.new_tokens, options.share)),
+        [],
+    )
     for graphs in "10":
         env = os.environ | {"MLX_USE_CUDA_GRAPHS": graphs}
         peer = client.run_peer("benchmarks.serving", *sys.argv[1:], env=env)
-        results[f"mlx-lm, MLX_USE_CUDA_GRAPHS={graphs}"] = peer
-    for name, result in results.items():
-        rate, peak = result["rate"], result["peak"] / GIB
-        print(f"{name:32} {rate:6.0f} tokens/s {32e3 / rate:6.1f} ms a step, peak {peak:.2f} GiB")
-    ours, *peers = (result["rate"] for result in results.values())
+        peers.append(report(f"mlx-lm, MLX_USE_CUDA_GRAPHS={graphs}", peer))
     print(f"Decode throughput: {ours / max(peers):.2f} x mlx-lm's best")
 
 

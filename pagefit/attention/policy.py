@@ -94,11 +94,13 @@ def split_count(lengths: Lengths, sizes: Sequence[int]) -> int:
     return max(1, *(-(-keys // size) for (_, keys), size in zip(lengths, sizes, strict=True)))
 
 
-def most_splits(rows: int, keys: int, splits: int | None) -> int:
-    """A bound on `split_count` for sequences of up to `keys` keys."""
+def most_partials(rows: int, keys: int, splits: int | None) -> int:
+    """A bound on rows times splits, for sequences of up to `keys` keys."""
     if splits is not None:
-        return min(splits, pages_for(keys))
-    return min(_most_chosen_splits(rows), -(-keys // _MIN_SPLIT_KEYS))
+        return rows * min(splits, pages_for(keys))
+    if _most_chosen_splits(rows) == 1:
+        return rows
+    return min(MAX_PARTIALS, rows * -(-keys // _MIN_SPLIT_KEYS))
 
 
 def _most_chosen_splits(rows: int) -> int:

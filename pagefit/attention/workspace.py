@@ -19,7 +19,9 @@ from pagefit.attention.policy import (
 )
 
 _FLOAT = 4
-_ROUNDING_BYTES = 1 << 16  # a GPU allocator rounds each array up to 16 KiB
+_ROUNDING_BYTES = 1 << 14  # a GPU allocator rounds each array up to this
+_SMALL_ARRAYS_IN_A_TILE = 48
+_CUBLAS_FULL_OUTPUTS = 1 << 20
 # The head sizes at which MLX's own attention builds no score matrix.
 _METAL_FUSED_DIMS, _CUDNN_MOST_DIM = (64, 80, 128), 128
 
@@ -47,7 +49,7 @@ class Attention:
 
     def route_bytes(self, route: Route, lengths: Lengths, *, worst: bool = False) -> int:
         """`worst` also covers any fewer keys, however a kernel then comes to split them."""
-        tables = sum(pages_for(keys) for _, keys in lengths) * 4 + _ROUNDING_BYTES
+        tables = sum(pages_for(keys) for _, keys in lengths) * 4 + 4 * _ROUNDING_BYTES
         return self._arrays(route, lengths, worst) + tables
 
     def output_bytes(self, lengths: Lengths) -> int:
@@ -57,7 +59,7 @@ class Attention:
         kernels = self.target.kernels
         if route == "composed":
             joined = self.output_bytes(lengths) if len(lengths) > 1 else 0
-            return sum(self._composed(queries, keys) for queries, keys in lengths) + joined
+            return sum(self._composed(queries, keys, worst) for queries, keys in lengths) + joined
         if route == "fused" and kernels.fused:
             return self._fused(kernels.fused, lengths, worst)
         if route == "decode" and kernels.decode:
@@ -82,11 +84,11 @@ class Attention:
     ) -> int:
         rows = self._rows(lengths)
         if worst:
-            return rows * policy.most_splits(rows, max(keys for _, keys in lengths), splits)
+            return policy.most_partials(rows, max(keys for _, keys in lengths), splits)
         sizes = policy.split_keys(lengths, self.heads, self.kv_heads, tile_rows, splits)
         return rows * policy.split_count(lengths, sizes)
 
-    def _composed(self, queries: int, keys: int) -> int:
+    def _composed(self, queries: int, keys: int, worst: bool) -> int:
         if self.capped:
             return self._tile(queries, keys) + self.output_bytes([(queries, keys)])
         gpu, itemsize, dim = self.target.gpu, self.target.itemsize, self.head_dim
@@ -97,7 +99,10 @@ class Attention:
         # On CUDA the scores are masked and normalised in place. Elsewhere that is not relied on.
         scores = (1 if gpu == "cuda" else 2) * self.heads * itemsize
         masks = 3 if self.windowed else 1
-        return gathered + 4 * output + queries * keys * (scores + masks)
+        # The product's scratch is largest for few queries, so `worst` takes it at its largest.
+        few = queries * self.heads * dim < 2 * _CUBLAS_FULL_OUTPUTS
+        scratch = self._split_product(queries, keys, ever=worst and few)
+        return gathered + 4 * output + queries * keys * (scores + masks) + scratch
 
     def _tiled(self, lengths: Lengths) -> int:
         # Small spans are evaluated together, until they make up a tile.
@@ -124,7 +129,18 @@ class Attention:
             queries * keys * (copies + 3)
             + self._gathered(keys, self.target.itemsize + widened)
             + 3 * queries * self.heads * self._partial_row_bytes
+            + self._split_product(queries, keys)
+            + _SMALL_ARRAYS_IN_A_TILE * _ROUNDING_BYTES
         )
+
+    def _split_product(self, queries: int, keys: int, *, ever: bool = False) -> int:
+        """Where weights times values has too few outputs to fill the card, cuBLAS splits the keys
+        and keeps each part's sums."""
+        if self.target.gpu != "cuda":
+            return 0
+        outputs = queries * self.heads * self.head_dim
+        most = 8 * max(_CUBLAS_FULL_OUTPUTS - (0 if ever else outputs), 0)
+        return _FLOAT * min(min(outputs, _CUBLAS_FULL_OUTPUTS // 8) * -(-keys // 64), most)
 
     def _fold(self, queries: int) -> int:
         """The result so far, two parts joined, both weighted, and their sum."""

@@ -24,6 +24,7 @@ _CROWD_SHARE = 1 / 4
 _SLOTS_PER_SEQUENCE = 4  # its own state, and snapshots for the prefix cache
 _MODEST_CONTEXTS, _MODEST_TOKENS = 4, 131_072
 _LEAST_CONTEXT = 256
+_MARGIN_BYTES = 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,14 @@ class Capacity:
     state_bytes: int = 0
     workspace_bytes: int = 0
     allowance_bytes: int = 0  # what decoding sequences leave of the workspace for one prompt
-    buffer_cache_bytes: int = 0  # set aside for freed buffers
+    margin_bytes: int = 0  # for what no step counts
 
     def describe(self) -> str:
         parts = {
             "weights": self.weights_bytes,
             "KV cache": self.kv_bytes,
             "states": self.state_bytes,
-            "workspace": self.workspace_bytes + self.buffer_cache_bytes,
+            "workspace": self.workspace_bytes + self.margin_bytes,
         }
         split = ", ".join(f"{name} {format_size(size)}" for name, size in parts.items())
         return (
@@ -102,17 +103,18 @@ class _Divider:
         least_context = options.max_context or min(self._context, _LEAST_CONTEXT)
         self.least_tokens = options.kv_cache_tokens or least_context
         self._least_workspace = self._policy.least_bytes(least_context, options.prefill_route)
-        # On a GPU, MLX gives freed buffers back as the budget is reached. On the CPU it does not.
-        self._buffer_cache = 0 if self._gpu else min(weights.total_bytes // 16, 32 * MIB)
+        # On the CPU the margin holds MLX's cache of freed buffers, which a GPU gives back as the
+        # budget is reached. There it holds the most scratch that a matmul library may ask for.
+        self._margin = _MARGIN_BYTES if self._gpu else min(weights.total_bytes // 16, _MARGIN_BYTES)
 
     def smallest_budget(self) -> int:
         serving = self._pool.bytes(self.least_tokens, 1) + self._least_workspace
         weights = self._weights
-        return max(weights.total_bytes + serving, weights.loading_bytes) + self._buffer_cache
+        return max(weights.total_bytes + serving, weights.loading_bytes) + self._margin
 
     def divide(self, budget_bytes: int) -> Capacity:
         policy, pool, options = self._policy, self._pool, self._options
-        room = budget_bytes - self._weights.total_bytes - self._buffer_cache
+        room = budget_bytes - self._weights.total_bytes - self._margin
         workspace, running = self._workspace(room)
         allowance = workspace - policy.streams_bytes(running - 1, self._context)
         tokens, sequences = self._pools(room - workspace, running)
@@ -131,7 +133,7 @@ class _Divider:
             state_bytes=states,
             workspace_bytes=workspace,
             allowance_bytes=allowance,
-            buffer_cache_bytes=self._buffer_cache,
+            margin_bytes=self._margin,
         )
 
     def _workspace(self, room: int) -> tuple[int, int]:

@@ -2,10 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from pagefit.engine.request import Event, Failed, Finished, PromptScored
-from pagefit.engine.runner import Draw, Forward, Runner
+from pagefit.engine.runner import Draw, Runner
 from pagefit.engine.sampler import NO_TOKEN
 from pagefit.engine.scheduler import Scheduler
 from pagefit.engine.sequence import Chunk, Sequence
@@ -32,7 +31,8 @@ class Loop:
         sampling after, when penalties can count those tokens. A fault fails the step's requests."""
         chunks = self.scheduler.schedule()
         try:
-            forward = self._launch(chunks) if chunks else None
+            previous = self._in_flight[1] if self._in_flight else None
+            forward = self._runner.forward(chunks, previous) if chunks else None
             self._collect()
             if forward is not None:
                 self._in_flight = chunks, self._runner.draw(forward)
@@ -50,11 +50,6 @@ class Loop:
 
     def fail(self, sequences: Iterable[Sequence], message: str) -> None:
         self._emit([(sequence, Failed(message)) for sequence in sequences if not sequence.ended])
-
-    def _launch(self, chunks: list[Chunk]) -> Forward:
-        # Even a chunk in mid-prompt draws, unseen: finite logits show that its pages may be cached.
-        drawing = [chunk if chunk.draws else replace(chunk, draws=True) for chunk in chunks]
-        return self._runner.forward(drawing, self._in_flight[1] if self._in_flight else None)
 
     def _fail_step(self, chunks: list[Chunk], error: Exception) -> None:
         for chunk in chunks:

@@ -55,10 +55,8 @@ class Policy:
         if not streams:
             return 0
         footprint, works = self.footprint, [Work("decode", 1, context)] * streams
-        layers = footprint.blocks(works, worst=True).peak + footprint.joining_bytes(
-            self.step_tokens
-        )
-        return layers + footprint.logits_bytes(streams)
+        joining = footprint.joining_bytes(self.step_tokens + streams, streams + 1)
+        return footprint.blocks(works, worst=True).peak + joining + footprint.logits_bytes(streams)
 
     def step_bytes(self, works: list[Work], *, worst: bool = False) -> int:
         footprint, blocks = self.footprint, self.footprint.blocks(works, worst=worst)
@@ -98,9 +96,10 @@ class Policy:
         return not gpu or chunk <= launch_queries(gpu, keys, geometry.heads, geometry.head_dim)
 
     def _plan_bytes(self, route: PrefillRoute, chunk: int, final_tokens: int) -> int:
-        """A smaller chunk can take more, because kernels then split its keys into partials."""
+        """A smaller chunk can take more, because kernels then split their sums into parts."""
         most_split = MAX_PARTIALS // (2 * self.footprint.geometry.heads)
-        counts = {chunk, min(chunk, max(most_split, 1)), min(chunk, DECODE_MAX_QUERIES)}
+        peaks = chunk, max(most_split, 1), DECODE_MAX_QUERIES
+        counts = {min(chunk, count) for count in peaks}
         works = (Work(chunk_route(count, route), count, final_tokens) for count in counts)
         return max(self.step_bytes([work], worst=True) for work in works)
 

@@ -1,6 +1,6 @@
 """Run scheduled chunks through the model. Only the engine's thread calls this."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
@@ -25,25 +25,21 @@ _SCORING_ARRAYS = 10
 class Forward:
     """A step whose model pass has been launched."""
 
-    chunks: list[Chunk]
-    drawing: list[Sequence]
-    result: mx.array  # logits for `drawing` or, if nobody draws, the last hidden state
-    spare_bytes: int = 0  # for sampling
+    sequences: list[Sequence]
+    # A row for each, also in mid-prompt, where finite logits show that the pages may be cached.
+    logits: mx.array
+    spare_bytes: int  # for sampling
 
 
 @dataclass(frozen=True)
 class Draw:
     """A step whose sampling has been launched too."""
 
-    forward: Forward
+    sequences: list[Sequence]
+    tokens: mx.array
     scores: list[tuple[list[Sequence], Scores]]
     # On CUDA, reading an array moves it, so the host reads a copy that no later step uses.
     host_tokens: mx.array
-
-    @property
-    def tokens(self) -> mx.array:
-        """One for each drawing sequence, and at least one."""
-        return self.forward.result
 
     def read(self) -> list[tuple[Sequence, int, Score | None]]:
         """Wait for the step."""
@@ -53,8 +49,8 @@ class Draw:
             read = arrays.read([sequence.request.top_logprobs or 0 for sequence in sequences])
             scores |= zip(sequences, read, strict=True)
         return [
-            (s, tokens[row], None if s.request.top_logprobs is None else scores[s])
-            for row, s in enumerate(self.forward.drawing)
+            (s, token, None if s.request.top_logprobs is None else scores[s])
+            for s, token in zip(self.sequences, tokens, strict=True)
         ]
 
 
@@ -90,38 +86,34 @@ class Runner:
         for chunk, end in zip(chunks, ends, strict=True):
             if chunk.sequence.request.score_prompt:
                 self._score_prompt(chunk, hidden[end - chunk.count : end], spare_bytes)
-        rows = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.draws]
-        logits_bytes = self._footprint.logits_bytes(len(rows))
+        logits_bytes = self._footprint.logits_bytes(len(chunks))
         self._pacer.make_room(logits_bytes, hidden)
-        if rows:
-            result = self._model.logits(hidden if len(rows) == ends[-1] else hidden[mx.array(rows)])
-        else:
-            result = hidden[-1:]
-        self._pacer.launch(result)
-        drawing = [chunk.sequence for chunk in chunks if chunk.draws]
-        return Forward(chunks, drawing, result, spare_bytes - logits_bytes)
+        last_rows = hidden if len(chunks) == ends[-1] else hidden[mx.array(ends) - 1]
+        logits = self._model.logits(last_rows)
+        self._pacer.launch(logits)
+        return Forward([chunk.sequence for chunk in chunks], logits, spare_bytes - logits_bytes)
 
     def draw(self, forward: Forward) -> Draw:
         """Every earlier token of the drawing sequences must have been read by now."""
         row_bytes = self._footprint.sampling_bytes(
-            arrays_needed([s.request for s in forward.drawing])
+            arrays_needed([s.request for s in forward.sequences])
         )
         at_once = max(forward.spare_bytes // row_bytes, 1)
         drawn: list[mx.array] = []
         scores: list[tuple[list[Sequence], Scores]] = []
-        for first in range(0, len(forward.drawing), at_once):
-            sequences = forward.drawing[first : first + at_once]
+        for first in range(0, len(forward.sequences), at_once):
+            sequences = forward.sequences[first : first + at_once]
             self._pacer.make_room(
                 len(sequences) * row_bytes, [drawn, [s.arrays for _, s in scores]]
             )
-            logits = forward.result[first : first + at_once].astype(mx.float32)
+            logits = forward.logits[first : first + at_once].astype(mx.float32)
             drawn.append(sample(logits, sequences))
             tops = [top for s in sequences if (top := s.request.top_logprobs) is not None]
             if tops:
                 scores.append((sequences, Scores(logits, drawn[-1], max(tops))))
             del logits  # or it would outlive the wait for room
-        tokens = mx.concatenate(drawn) if drawn else forward.result.argmax(-1).astype(mx.int32)
-        draw = Draw(replace(forward, result=tokens), scores, host_tokens=tokens + 0)
+        tokens = mx.concatenate(drawn)
+        draw = Draw(forward.sequences, tokens, scores, host_tokens=tokens + 0)
         self._pacer.launch([tokens, draw.host_tokens, [s.arrays for _, s in scores]])
         return draw
 
@@ -182,7 +174,7 @@ def _input_tokens(chunks: list[Chunk], previous: Draw | None) -> mx.array:
     They depend on that step even when it draws none of them, which keeps the two in order:
     MLX cannot see that one reads pages that the other writes.
     """
-    drawn = {s: row for row, s in enumerate(previous.forward.drawing)} if previous else {}
+    drawn = {s: row for row, s in enumerate(previous.sequences)} if previous else {}
     tokens: list[int] = []
     for chunk in chunks:
         known = chunk.sequence.tokens[chunk.position : chunk.position + chunk.count]

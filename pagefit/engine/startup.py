@@ -42,7 +42,7 @@ def prepare(model: PagedModel, options: EngineOptions) -> tuple[Admission, Sched
 
     policy = Policy(footprint, capacity.step_tokens)
     runner = Runner(model, capacity, footprint)
-    mx.set_cache_limit(capacity.workspace_bytes if gpu else capacity.buffer_cache_bytes)
+    mx.set_cache_limit(capacity.workspace_bytes if gpu else capacity.margin_bytes)
     _warm_up(runner, capacity, model)
     dtype, decode = device.dtype_name(model.dtype), kernels.decode or "portable"
     log.info("%s in %s on %s, %s decode.", geometry.family, dtype, gpu or "cpu", decode)

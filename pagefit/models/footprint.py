@@ -13,6 +13,7 @@ from pagefit.attention.plan import PAGE_TOKENS, DeltaShape, LayerGroup, Route
 from pagefit.attention.workspace import Attention, Target
 from pagefit.models.geometry import Geometry
 
+_MOST_SPLIT_BYTES, _MOST_SPLIT_TOKENS = 16 << 20, 256
 _FLOAT = 4
 # Tables, scalars, and the allocator's rounding of each array.
 _SMALL_ARRAYS_BYTES = 1 << 20
@@ -50,7 +51,7 @@ class Footprint:
         # Each block also makes its output, the sum with the residual, and the next block's norm.
         # Gemma's norm the output too.
         around = self._activations(tokens * (6 if self._is_gemma else 3) * geometry.hidden)
-        around += _SMALL_ARRAYS_BYTES
+        around += _SMALL_ARRAYS_BYTES + self._split_matmuls(tokens)
         mixers = (
             self._delta(geometry.delta, works)
             if geometry.delta and group.recurrent
@@ -68,18 +69,19 @@ class Footprint:
         geometry = self.geometry
         each = self.target.itemsize + (_FLOAT if geometry.caps_logits else 0)
         each = each * geometry.vocab_size + self._activations(geometry.hidden)
-        return rows * each + self._rearranged(geometry.vocab_size) + _SMALL_ARRAYS_BYTES
+        scratch = self._rearranged(geometry.vocab_size) + self._split_matmuls(rows)
+        return rows * each + scratch + _SMALL_ARRAYS_BYTES
 
     def sampling_bytes(self, vocabularies: int) -> int:
         """For so many float32 arrays as long as the vocabulary."""
         return vocabularies * max(self.geometry.vocab_size * _FLOAT, _PAGE_BYTES)
 
-    def joining_bytes(self, tokens: int) -> int:
-        """What it adds to a chunk when other sequences share its step: outputs are joined."""
+    def joining_bytes(self, tokens: int, sequences: int) -> int:
+        """What a step needs beyond its sequences' own: their outputs and states are joined."""
         geometry, delta = self.geometry, self.geometry.delta
         values = delta.value_heads * delta.value_dim if delta else 0
-        widest = max(geometry.heads * geometry.head_dim, values)
-        return self._activations(tokens * widest) + (delta.slot_bytes(_FLOAT) if delta else 0)
+        states = sequences * delta.slot_bytes(_FLOAT) if delta else 0
+        return self._activations(tokens * max(geometry.heads * geometry.head_dim, values)) + states
 
     def attention(self, group: LayerGroup) -> Attention:
         geometry = self.geometry
@@ -116,6 +118,7 @@ class Footprint:
             block = sum(min(work.queries, _DELTA_BLOCK_TOKENS) for work in works)
             by_token = 14 * max(shape.key_dim, shape.value_dim) + 30 * _DELTA_BLOCK_TOKENS
             rule = 7 * len(works) * state + block * shape.value_heads * by_token * _FLOAT
+            rule += 2 * _SMALL_ARRAYS_BYTES
         return self._activations(tokens * width) + rule + self._rearranged(width)
 
     def _mlp(self, tokens: int) -> int:
@@ -141,6 +144,15 @@ class Footprint:
         On the CPU, norms and rotations are chains of operations that work in float32."""
         gpu, itemsize = self.target.gpu, self.target.itemsize
         return elements * (itemsize if gpu == "cuda" else 2 * itemsize if gpu else 3 * _FLOAT)
+
+    def _split_matmuls(self, tokens: int) -> int:
+        """With few rows, a GPU's matmul splits its sums into float32 parts to fill the device."""
+        if not self.target.gpu:
+            return 0
+        row_bytes = self.geometry.hidden * self.target.itemsize
+        # More rows need less of it. It falls no faster than a block's other arrays grow.
+        fading = _MOST_SPLIT_BYTES - 5 * row_bytes * max(tokens - _MOST_SPLIT_TOKENS, 0)
+        return max(min(tokens * 32 * self.geometry.hidden * _FLOAT, fading), 0)
 
     def _rearranged(self, weight_rows: int) -> int:
         """Room for a quantised matmul on a GPU to copy its scales and biases."""

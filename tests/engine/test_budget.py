@@ -39,7 +39,7 @@ def held_to(budget_bytes, folder, dtype=DTYPE, **options):
     ) as engine:
         yield engine
         assert mx.get_active_memory() + mx.get_cache_memory() - foreign <= budget_bytes
-    buffer_cache = engine.capacity.buffer_cache_bytes
+    buffer_cache = 0 if REAL_GPU else engine.capacity.margin_bytes
     assert mx.get_peak_memory() - foreign + buffer_cache <= budget_bytes
 
 

@@ -90,7 +90,7 @@ def test_any_step_that_the_scheduler_takes_on_trust_fits_the_workspace(model, gp
         budget = smallest_budget(sizes, WEIGHTS, options) + int(2 ** chance.uniform(10, 35))
         limits = plan_capacity(sizes, WEIGHTS, budget, options)
         parts = limits.kv_bytes, limits.state_bytes, limits.workspace_bytes
-        assert WEIGHTS.total_bytes + sum(parts) + limits.buffer_cache_bytes <= budget
+        assert WEIGHTS.total_bytes + sum(parts) + limits.margin_bytes <= budget
         policy = Policy(sizes, limits.step_tokens)
         for _ in range(25):
             final = chance.choice([limits.max_context, chance.randint(1, limits.max_context)])
@@ -114,7 +114,7 @@ def test_any_step_that_the_scheduler_takes_on_trust_fits_the_workspace(model, gp
         ({"model": "qwen3-30b-a3b"}, 131_072, 131_072),
         ({"model": "qwen3-30b-a3b", "max_context": 200_000}, 200_000, 200_000),
         ({"budget_bytes": 70 * GIB, "max_context": 1024, "decode_concurrency": 10}, 10_240, 1024),
-        ({"budget_bytes": 16 * GIB}, 7 * 8192, 7 * 8192),
+        ({"budget_bytes": 16 * GIB + 32 * MIB}, 7 * 8192, 7 * 8192),
     ],
 )
 def test_the_pool_is_modest_or_takes_what_a_budget_leaves(arguments, pool_tokens, max_context):
