@@ -46,7 +46,9 @@ def test_a_context_that_does_not_fit_comes_with_flags_that_serve_it(plan):
     assert not answer["fits"]
     assert 50_000 < answer["max_context"] < 74_000
     assert plan(*question, *re.search(r"served with (.*)\.$", answer["reason"])[1].split())["fits"]
-    assert plan(*question, "--memory-budget", "8GiB")["max_context"] == 0
+    hopeless = plan(*question, "--memory-budget", "8GiB")
+    assert hopeless["max_context"] == 0
+    assert re.search(r"would not start.*needs 15\.\d+ GiB", hopeless["reason"])
     beyond = plan(LLAMA, "--device", "metal", "--memory-budget", "1t", "--context", 200_000)
     assert "window is 131,072" in beyond["reason"]
 
@@ -78,6 +80,16 @@ def test_the_config_alone_gives_the_size_of_the_weights(plan, tmp_path, family, 
     shutil.copy(edit_config(folder, dtype="bfloat16") / "config.json", tmp_path / "alone")
     model = load_model(open_checkpoint(str(folder)))
     assert plan(tmp_path / "alone")["weights_bytes"] == model.sizes.total_bytes
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_gemma_3s_head_counts_unless_it_is_tied(plan, tmp_path, tied):
+    folder = write_checkpoint(tmp_path, "gemma3_text", tie_word_embeddings=False)
+    stored_bytes = sum(w.nbytes for w in mx.load(str(folder / "model.safetensors")).values())
+    edit_config(folder, tie_word_embeddings=tied)
+    loaded = load_model(open_checkpoint(str(folder)), dtype="float32").sizes.total_bytes
+    planned = plan(folder, "--dtype", "float32")["weights_bytes"]
+    assert planned == loaded == stored_bytes - (256 * 64 * 4 if tied else 0)
 
 
 def test_layers_that_are_quantised_apart_count(plan, tmp_path):
@@ -132,7 +144,7 @@ def test_a_server_serves_the_promised_context_inside_its_budget(plan, tmp_path):
         assert complete(promised - 1).json()["usage"]["total_tokens"] == promised
         error = complete(promised).json()["error"]
         assert error["code"] == "context_length_exceeded"
-        assert "--memory-budget" in error["message"]
+        assert f"--max-context {promised + 1}" in error["message"]
         health = server.health()
         assert resting < health["peak_memory_bytes"] <= health["memory_budget_bytes"] == 660 * MIB
         assert peak_resident_bytes(server.process.pid) <= (660 + 400) * MIB

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from typing import Any, Literal, cast
 
 import mlx.core as mx
@@ -176,7 +177,7 @@ def _scoring(
     window_size: int,
     softcap: float | None,
 ) -> Scoring:
-    if window_size != -1 and window_size < 1:
+    if not isinstance(window_size, Integral) or (window_size != -1 and window_size < 1):
         raise ValueError(f"window_size must be positive or -1, not {window_size}.")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be positive or None, not {softcap}.")
@@ -190,12 +191,12 @@ def _scoring(
             raise ValueError(f"A mask of shape {mask.shape} does not broadcast to {shape}.")
         mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
         mask = mask if mask.dtype == mx.bool_ else mask.astype(q.dtype)
-    elif mask not in (None, "causal"):
-        raise ValueError(f"mask must be an array, 'causal' or None, not {mask!r}.")
+    elif mask is not None and not (isinstance(mask, str) and mask == "causal"):
+        raise ValueError(f"mask must be an MLX array, 'causal' or None, not {mask!r}.")
     return Scoring(
         scale=q.shape[3] ** -0.5 if scale is None else float(scale),
         causal=isinstance(mask, str),
-        window=None if window_size == -1 else window_size,
+        window=None if window_size == -1 else min(int(window_size), q.shape[2] + k.shape[2]),
         softcap=softcap,
         mask=mask if isinstance(mask, mx.array) else None,
         sinks=sinks,

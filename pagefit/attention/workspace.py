@@ -20,6 +20,8 @@ from pagefit.attention.policy import (
 
 _FLOAT = 4
 _ROUNDING_BYTES = 1 << 14  # a GPU allocator rounds each array up to this
+# A route has up to four large arrays, and each may be given a freed buffer that is a little larger.
+_SLACK_BYTES = 4 * 3 * _ROUNDING_BYTES
 _SMALL_ARRAYS_IN_A_TILE = 48
 _CUBLAS_FULL_OUTPUTS = 1 << 20
 # The head sizes at which MLX's own attention builds no score matrix.
@@ -49,7 +51,7 @@ class Attention:
 
     def route_bytes(self, route: Route, lengths: Lengths, *, worst: bool = False) -> int:
         """`worst` also covers any fewer keys, however a kernel then comes to split them."""
-        tables = sum(pages_for(keys) for _, keys in lengths) * 4 + 4 * _ROUNDING_BYTES
+        tables = sum(pages_for(keys) for _, keys in lengths) * 4 + _SLACK_BYTES
         return self._arrays(route, lengths, worst) + tables
 
     def output_bytes(self, lengths: Lengths) -> int:

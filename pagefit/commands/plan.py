@@ -1,7 +1,7 @@
 """`pagefit plan`: whether a model fits at a context, from config.json and the server's policy."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Literal
 
 from pagefit.attention import device
@@ -11,8 +11,8 @@ from pagefit.engine import startup
 from pagefit.engine.capacity import (
     BudgetTooSmall,
     PoolSizes,
+    flags_for,
     plan_capacity,
-    smallest_budget,
     step_tokens,
 )
 from pagefit.engine.policy import Policy
@@ -58,8 +58,8 @@ def plan(settings: Settings, context: int | None, named: Device | None) -> Answe
     footprint, window = startup.expected_footprint(model, gpu, options), model.geometry.max_context
     try:
         capacity = plan_capacity(footprint, model.sizes, budget, options)
-    except BudgetTooSmall:
-        capacity = None
+    except BudgetTooSmall as error:
+        capacity, reason = None, f"The server would not start. {error}"
     max_context = capacity.max_context if capacity else 0
     context = context or max_context or options.max_context or window
 
@@ -67,19 +67,14 @@ def plan(settings: Settings, context: int | None, named: Device | None) -> Answe
     allowance = max(capacity.allowance_bytes if capacity else 0, policy.least_bytes(context, route))
     chosen = policy.choose(context, allowance, route)
     assert chosen is not None
-    if context <= max_context:
-        reason = f"{chosen.reason}."
-    elif context > window:
+    if context > window:
         reason = f"The model's window is {window:,} tokens."
+    elif context <= max_context:
+        reason = f"{chosen.reason}."
     else:
-        alone = replace(options, max_context=context, kv_cache_tokens=None)
-        least = smallest_budget(footprint, model.sizes, alone)
-        more = f" --memory-budget {format_size(least, round_up=True).replace(' ', '')}"
-        reason = (
-            f"With these flags the longest context is {max_context:,} tokens. This one is served "
-            f"with --max-context {context}{more if least > budget else ''}"
-            f"{' and no --kv-cache-tokens' if options.kv_cache_tokens else ''}."
-        )
+        limit = f"With these flags the longest context is {max_context:,} tokens."
+        flags = flags_for(context, footprint, model.sizes, budget, options)
+        reason = f"{limit if capacity else reason} {context:,} tokens are served with {flags}."
     pool = PoolSizes(footprint, policy.step_tokens)
     held, states = pool.bytes(context, 1), pool.bytes(0, 1)
     return Answer(

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from pagefit.attention.policy import Plan
-from pagefit.engine.capacity import Capacity
+from pagefit.engine.capacity import Capacity, flags_for
 from pagefit.engine.options import EngineOptions
 from pagefit.engine.policy import Policy
 from pagefit.engine.request import ContextTooLong, InvalidRequest, Request
+from pagefit.models.geometry import WeightSizes
 from pagefit.sizes import format_size
 
 
@@ -14,6 +15,7 @@ from pagefit.sizes import format_size
 class Admission:
     policy: Policy
     capacity: Capacity
+    weights: WeightSizes
     options: EngineOptions
 
     def plan(self, request: Request) -> Plan:
@@ -56,17 +58,13 @@ class Admission:
         window = self.policy.footprint.geometry.max_context
         if tokens > window:
             return f"Shorten it: the model allows {window}."
-        limits = {
-            "--max-context": options.max_context,
-            "--kv-cache-tokens": options.kv_cache_tokens,
-        }
-        flags = [flag for flag, limit in limits.items() if limit and limit < tokens]
-        flags = flags or ["--memory-budget" if options.memory_budget else "--max-context"]
+        flags = flags_for(
+            tokens, self.policy.footprint, self.weights, capacity.budget_bytes, options
+        )
         budget, kv = format_size(capacity.budget_bytes), format_size(capacity.kv_bytes)
         return (
-            f"The budget of {budget} has {kv} of KV cache. Shorten the prompt, or start the server "
-            f"with a larger {' and '.join(flags)} (the model allows {window}). "
-            f"`pagefit plan --context {tokens}` says what that takes."
+            f"The budget of {budget} has {kv} of KV cache, and the model allows {window}. "
+            f"Shorten the prompt, or start the server with at least {flags}."
         )
 
     def _check_tokens(self, request: Request) -> None:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pagefit.attention.plan import LayerGroup, pages_for
 from pagefit.attention.policy import Gpu
@@ -71,6 +71,18 @@ def step_tokens(gpu: Gpu | None, options: EngineOptions) -> int:
 
 def smallest_budget(footprint: Footprint, weights: WeightSizes, options: EngineOptions) -> int:
     return _Divider(footprint, weights, options).smallest_budget()
+
+
+def flags_for(
+    context: int, footprint: Footprint, weights: WeightSizes, budget: int, options: EngineOptions
+) -> str:
+    """What to change so that a server takes this context, which the model's window must allow."""
+    least = smallest_budget(
+        footprint, weights, replace(options, max_context=context, kv_cache_tokens=None)
+    )
+    size = format_size(least, round_up=True).replace(" ", "")
+    flags = f"--max-context {context}" + (f" --memory-budget {size}" if least > budget else "")
+    return f"{flags} and no --kv-cache-tokens" if options.kv_cache_tokens else flags
 
 
 def plan_capacity(
@@ -162,7 +174,7 @@ class _Divider:
         wanted = options.kv_cache_tokens or max(wanted, self.least_tokens)
         most = running * (_SLOTS_PER_SEQUENCE if options.prefix_cache else 1)
         if options.memory_budget is None:
-            most = min(most, max(running, _MODEST_CONTEXTS * _SLOTS_PER_SEQUENCE))
+            most = min(most, _MODEST_CONTEXTS * _SLOTS_PER_SEQUENCE)
         alone = _most(wanted, lambda tokens: pool.bytes(tokens, 1) <= room)
 
         def has_room_for(sequences: int) -> bool:

@@ -90,7 +90,9 @@ class Engine:
     def start(self) -> None:
         """Return when the model is ready, or raise what went wrong."""
         self._thread.start()
-        self._started.result()
+        if error := self._started.exception():
+            self._thread.join()  # or the process would abort as it exits
+            raise error
 
     def stop(self) -> None:
         """Fail the requests that are left, and wait for the thread to let go of the device."""

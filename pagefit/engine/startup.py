@@ -48,7 +48,7 @@ def prepare(model: PagedModel, options: EngineOptions) -> tuple[Admission, Sched
     log.info("%s in %s on %s, %s decode.", geometry.family, dtype, gpu or "cpu", decode)
     fits = partial(_fits, policy, capacity.workspace_bytes)
     scheduler = Scheduler(geometry.groups, capacity, fits=fits, prefix_cache=options.prefix_cache)
-    return Admission(policy, capacity, options), scheduler, runner
+    return Admission(policy, capacity, model.sizes, options), scheduler, runner
 
 
 def budget_bytes(options: EngineOptions) -> int:

@@ -58,8 +58,9 @@ def _unnest(published: Config) -> Config:
     if not (text := section(published, "text_config")):
         return published
     outer = {key: published[key] for key in _OUTER_KEYS if published.get(key) is not None}
-    tied = any(part.get("tie_word_embeddings") for part in (published, text))
-    return text | outer | {"tie_word_embeddings": tied}
+    # Either part may say that the head is tied. If neither speaks, the family's default holds.
+    said = [part[key] for part in (published, text) if (key := "tie_word_embeddings") in part]
+    return text | outer | ({"tie_word_embeddings": any(said)} if said else {})
 
 
 def _layer_types(config: Config, family: Family) -> list[str]:

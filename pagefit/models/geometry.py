@@ -97,7 +97,7 @@ def _experts(config: Config) -> Experts:
 
 def _quantised_group(config: Config) -> int | None:
     settings = section(config, "quantization")
-    return size(settings, "group_size") if settings else None
+    return size(settings, "group_size") if settings and size(settings, "bits") else None
 
 
 def _max_context(config: Config) -> int:

@@ -64,7 +64,10 @@ def _open(
         mx.random.seed(0)
         model = _build(_config_for_mlx_lm(checkpoint), files)
         if not files:
-            _cast(model, _DTYPES[config.get("dtype") or config.get("torch_dtype") or "bfloat16"])
+            _cast(
+                model,
+                _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), mx.bfloat16),
+            )
             _quantise(model, config.get("quantization"))
         stored = named_weights(model)
         # MLX has no fast 16-bit matmul on the CPU.
@@ -135,10 +138,13 @@ def _build(config: dict[str, Any], files: list[Path]) -> nn.Module:
 def _classes(config: dict[str, Any]) -> tuple[type, type]:
     module = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
     stock: Any = module.Model
+    tied = config.get("tie_word_embeddings")
 
     class TextModel(stock):
         def sanitize(self, weights: Weights) -> Weights:
-            with_head = "lm_head" in self.get("language_model", self)
+            with_head = "lm_head" in self.get("language_model", self) and not tied
+            if not weights and not tied:  # mlx-lm would take a missing head for a tied one
+                return weights
             weights = text_weights(weights, with_head=with_head)
             if hasattr(stock, "sanitize"):
                 weights = super().sanitize(weights)

@@ -83,6 +83,5 @@ def _rope(config: Config, kind: str, geometry: Geometry) -> PackedRope:
     rope = config["rope_parameters"][kind]
     dims = int(geometry.head_dim * rope["partial_rotary_factor"])
     traditional = config.get("rope_traditional", False)
-    return PackedRope(
-        initialize_rope(dims, rope["rope_theta"], traditional, rope, geometry.max_context)
-    )
+    stock = initialize_rope(dims, rope["rope_theta"], traditional, rope, geometry.max_context)
+    return PackedRope(stock, dims)

@@ -160,6 +160,8 @@ def test_unforced_attention_can_be_mapped_and_differentiated(lazy_kernels, queri
         ({"sinks": mx.zeros(2)}, "sinks needs the shape"),
         ({"sinks": mx.zeros(4)}, "sinks is .*does not promote"),
         ({"window_size": 0}, "window_size"),
+        ({"window_size": None}, "window_size"),
+        ({"mask": np.ones((20, 50), bool)}, "MLX array"),
         ({"softcap": -1.0}, "softcap"),
         ({"splits": 0}, "splits"),
         ({"softmax": "approximate"}, "softmax"),

@@ -75,7 +75,6 @@ class Model:
         tokens = {
             c.sequence: NO_TOKEN if c.sequence in self.harmed else int(own[-1]) % 100
             for c, own in zip(chunks, digests, strict=True)
-            if c.draws
         }
         return Launched(tokens, fails=fault == "read")
 

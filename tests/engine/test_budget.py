@@ -101,7 +101,9 @@ def test_the_longest_context_is_served_and_one_more_token_refused(tmp_path):
         longest = engine.max_context
         assert 1000 < longest < 100_000
         assert_all_finish(engine, [greedy(prompt(longest - 1), 1)])
-        with pytest.raises(ContextTooLong, match=rf"is {longest} tokens.*larger --memory-budget"):
+        with pytest.raises(
+            ContextTooLong, match=rf"is {longest} tokens.*--max-context {longest + 1}"
+        ):
             generate(engine, greedy(prompt(longest), 1))
 
 
@@ -137,7 +139,7 @@ def test_a_full_server_plans_as_an_empty_one_does(tmp_path):
     with running_engine(write_checkpoint(tmp_path), kv_cache_tokens=2048) as engine:
         alone = generate(engine, request).ticket.plan(0)
         busy = Replies(engine, [greedy(prompt(1900), 100)])
-        busy.wait(lambda: busy.tokens[0])
+        assert busy.wait(lambda: busy.events[0]).tokens[0]
         assert generate(engine, request).ticket.plan(0) == alone
 
 

@@ -1,4 +1,5 @@
 import threading
+import time
 
 import mlx.core as mx
 import numpy as np
@@ -218,12 +219,16 @@ def test_an_engine_that_cannot_go_on_says_so(model, monkeypatch):
             generate(engine, greedy([1], 1))
 
 
-def test_a_failed_load_is_raised_by_start():
+def test_a_failed_load_is_raised_by_start_once_the_thread_has_ended(monkeypatch):
+    released = []
+    monkeypatch.setattr(mx, "clear_streams", lambda: time.sleep(0.2) or released.append(True))
+
     def load():
         raise StartupError("no such model")
 
     with pytest.raises(StartupError, match="no such model"):
         Engine(load, EngineOptions()).start()
+    assert released == [True]
 
 
 def test_the_pool_is_never_copied(model):

@@ -133,6 +133,7 @@ def test_windows_and_states_cost_a_long_context_little():
     gemma = PoolSizes(footprint("gemma-3-4b", "metal"), step_tokens=1024)
     assert gemma.bytes(131_072, 1) < 2.8 * GIB  # 17 GiB if every layer kept every token
     assert capacity("gemma-3-4b", "metal", budget_bytes=13 * GIB).max_context == 131_072
+    assert capacity("qwen3.5-4b", "metal").state_bytes < GIB  # with no budget given
     hybrid = capacity("qwen3.5-4b", "metal", budget_bytes=12 * GIB)
     assert hybrid.state_bytes <= GIB
     assert 4 <= hybrid.max_running <= hybrid.pages[1]

@@ -85,8 +85,9 @@ share.end = min(share.end, last_query + scoring.ahead + 1);
 
 const Pages<T> key_pages(keys, keys_strides, share.kv_head), value_pages(values, values_strides, share.kv_head);
 const bool wide = key_pages.wide() && value_pages.wide();
-// For copying in, a thread takes eight dims of every DOWN-th row.
-constexpr int DOWN = THREADS / (D / 8);
+// For copying in, a thread takes eight dims of every DOWN-th row. Only rows that are a multiple of
+// eight apart are permuted alike, and so lie a fixed step apart in a tile.
+constexpr int DOWN = THREADS / (D / 8), APART = DOWN < 8 ? 8 : DOWN;
 const int own_row = threadIdx.x / (D / 8), own_dim = threadIdx.x % (D / 8) * 8;
 int next_pages[RUNS], next_counts[RUNS];
 const auto look_up = [&](int position) {
@@ -95,9 +96,11 @@ const auto look_up = [&](int position) {
 const auto stage = [&](int position, int turn) {
   UNROLL for (int i = 0; i < RUNS; i++) {
     const Run run = share.run(position + i * PAGE_TOKENS, next_pages[i]);
-    const int at = tile_offset<KEYS>(i * PAGE_TOKENS + own_row, own_dim);
-    key_pages.template stage<PAGE_TOKENS / DOWN, DOWN, DOWN * 64>(key_tile(turn) + at, run, own_row, own_dim, wide);
-    value_pages.template stage<PAGE_TOKENS / DOWN, DOWN, DOWN * 64>(value_tile(turn) + at, run, own_row, own_dim, wide);
+    UNROLL for (int top = 0; top < APART; top += DOWN) {
+      const int row = top + own_row, at = tile_offset<KEYS>(i * PAGE_TOKENS + row, own_dim);
+      key_pages.template stage<PAGE_TOKENS / APART, APART, APART * 64>(key_tile(turn) + at, run, row, own_dim, wide);
+      value_pages.template stage<PAGE_TOKENS / APART, APART, APART * 64>(value_tile(turn) + at, run, row, own_dim, wide);
+    }
     next_counts[i] = run.count;
   }
   look_up(position + KEYS);
