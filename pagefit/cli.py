@@ -135,7 +135,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     """One flag for each setting. Values stay text here: checking them is up to `Settings`."""
     parser.add_argument("MODEL", nargs="?", help="The same as --model.")
     for setting, field in Settings.model_fields.items():
-        options: dict[str, Any] = {"help": field.description}
+        options: dict[str, Any] = {"help": (field.description or "").replace("%", "%%")}
         if field.default:
             options["help"] += f" By default {field.default}."
         if field.annotation is bool:
