@@ -12,8 +12,8 @@ from benchmarks import client
 QWEN_4B = Path(__file__).parent / "geometries" / "qwen3.5-4b"
 
 
-def prompt(tokens: int) -> list[int]:
-    return random.Random(0).choices(range(256), k=tokens)
+def prompt(tokens: int, seed: int = 0) -> list[int]:
+    return random.Random(seed).choices(range(256), k=tokens)
 
 
 def run_mlx_lm(model: str, tokens: int) -> float:
