@@ -29,18 +29,11 @@ from pagefit.engine.request import Finished, InvalidRequest, Request, Sampling
 from pagefit.models.checkpoint import open_config
 from pagefit.models.loader import load_model
 from pagefit.sizes import MIB
+from tests.attention.problem import peak_of
 from tests.engine.driver import generate
 
 GPU = device.current_gpu()
 EVERY_OPTION = Sampling(top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1.0})
-
-
-def peak_of(work) -> int:
-    mx.synchronize()
-    mx.reset_peak_memory()
-    resting = mx.get_active_memory()
-    work()
-    return mx.get_peak_memory() - resting
 
 
 def report(name: str, predicted: int, measured: int) -> None:

@@ -22,6 +22,15 @@ def relative_l2(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
+def peak_of(work):
+    """The most bytes that `work` holds beyond what was there before."""
+    mx.synchronize()
+    mx.reset_peak_memory()
+    resting = mx.get_active_memory()
+    work()
+    return mx.get_peak_memory() - resting
+
+
 def dtype_id(value):
     return str(value).rpartition(".")[2] if isinstance(value, mx.Dtype) else None
 

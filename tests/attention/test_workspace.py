@@ -12,17 +12,10 @@ from pagefit.attention.pool import PagedKV
 from pagefit.attention.scoring import Scoring
 from pagefit.attention.selfcheck import Heads, expected_kernels
 from pagefit.attention.workspace import Attention, Target
+from tests.attention.problem import peak_of
 from tests.gpus import REAL_GPU
 
 ROUTES = ["composed", "tiled", pytest.param("fused", marks=pytest.mark.gpu)]
-
-
-def peak_of(work):
-    mx.synchronize()
-    mx.reset_peak_memory()
-    resting = mx.get_active_memory()
-    work()
-    return mx.get_peak_memory() - resting
 
 
 def assert_predicted(route, lengths, heads=2, dim=64, dtype=None, **options):

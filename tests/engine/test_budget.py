@@ -90,6 +90,17 @@ def test_the_smallest_budget_that_an_error_names_does_work(tmp_path, family, ove
         pass
 
 
+def test_a_large_vocabulary_is_sampled_and_scored_a_few_rows_at_a_time(tmp_path):
+    folder = write_checkpoint(tmp_path, vocab_size=100_000, head_dim=64)
+    requests = [Request([i], 2, EVERY_OPTION, top_logprobs=5) for i in range(32)]
+    scored = greedy(prompt(100), 1, top_logprobs=5, score_prompt=True)
+    with held_to(smallest_budget(folder) + 128 * MIB, folder, kv_cache_tokens=1024) as engine:
+        assert engine.capacity.max_running >= 32
+        for together in (requests, [scored]):
+            assert_all_finish(engine, together)
+            assert mx.get_peak_memory() - engine.resting_bytes <= engine.capacity.workspace_bytes
+
+
 def test_a_budget_too_small_fails_before_any_weight_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr(UnreadWeights, "read", lambda _: pytest.fail("the weights were read"))
     assert smallest_budget(write_checkpoint(tmp_path, **WIDE)) > 8192 * 256 * 2 * 2
