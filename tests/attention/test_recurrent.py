@@ -11,7 +11,7 @@ from pagefit.attention.plan import ABSENT, DeltaShape, Span
 from pagefit.attention.recurrent import Filters, StateBatch, StatePool, rule
 from pagefit.attention.recurrent.check import reference
 from tests.attention import test_cuda_source
-from tests.attention.problem import dtype_id, host, relative_l2
+from tests.attention.problem import dtype_id, host, peak_of, relative_l2
 from tests.gpus import REAL_GPU
 
 SMALL = DeltaShape(key_heads=1, value_heads=3, key_dim=40, value_dim=12, taps=4)
@@ -41,14 +41,6 @@ def assert_follows_the_rule(inputs, gpu=None):
     expected = reference(**{name: host(x) for name, x in inputs.items()})
     for actual, wanted in zip(rule.apply(**inputs, gpu=gpu), expected, strict=True):
         assert relative_l2(host(actual), wanted) < 1e-5
-
-
-def peak_growth(work):
-    mx.synchronize()
-    mx.reset_peak_memory()
-    before = mx.get_active_memory()
-    work()
-    return mx.get_peak_memory() - before
 
 
 class Layer:
@@ -94,7 +86,7 @@ def test_the_portable_rule_survives_forgetting_everything():
 def test_the_portable_rule_needs_little_more_than_its_output():
     inputs = rule_inputs(PUBLISHED, 1024)
     mx.eval(inputs)
-    growth = peak_growth(lambda: mx.eval(rule.apply(**inputs, gpu=None)))
+    growth = peak_of(lambda: mx.eval(rule.apply(**inputs, gpu=None)))
     assert growth < 2 * inputs["v"].nbytes + 8 * MIB
 
 
@@ -150,7 +142,7 @@ def test_steps_neither_copy_the_pool_nor_leave_anything_behind():
         for _ in range(20):
             layer.step((layer.tokens(1), 5, 5), (layer.tokens(2), ABSENT, 9))
 
-    assert peak_growth(steps) < layer.pool.states.nbytes / 3
+    assert peak_of(steps) < layer.pool.states.nbytes / 3
 
 
 @pytest.mark.usefixtures("emulated")  # only a CPU promises it
@@ -158,7 +150,7 @@ def test_a_scatter_stays_in_place_behind_a_read_that_has_not_run():
     pool = StatePool.allocate(64, PUBLISHED, mx.float32)
     batch = StateBatch([Span.between_slots(0, 1, 5, 9)])
     states, tails = pool.read(batch.runs[0])
-    growth = peak_growth(lambda: pool.write(states + 1, tails, batch.destinations, None))
+    growth = peak_of(lambda: pool.write(states + 1, tails, batch.destinations, None))
     assert growth < pool.states.nbytes / 3
 
 
