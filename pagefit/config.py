@@ -28,7 +28,7 @@ from pydantic_settings import (
 
 from pagefit.engine.options import EngineOptions, RouteChoice
 from pagefit.errors import StartupError
-from pagefit.sizes import Budget
+from pagefit.sizes import Budget, parse_amount
 
 VARIABLE_PREFIX = "PAGEFIT_"
 
@@ -47,6 +47,12 @@ def _refuse_boolean(value: object) -> object:
     return value
 
 
+def _parse_bits(value: object) -> int:
+    if str(value).strip() not in ("4", "8"):
+        raise ValueError("it should be 8 or 4")
+    return int(str(value))
+
+
 def _lower_case(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
@@ -62,6 +68,8 @@ Texts = Annotated[list[Text], BeforeValidator(_split_at_commas)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_boolean)]
 CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_refuse_boolean)]
 Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_refuse_boolean)]
+Size = Annotated[int, PlainValidator(parse_amount)]
+Bits = Annotated[int, PlainValidator(_parse_bits)]
 Dtype = Literal["float32", "float16", "bfloat16"]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower_case)]
 
@@ -88,6 +96,18 @@ class Settings(BaseSettings):
     device recommends."""
     prefix_cache: bool = EngineOptions.prefix_cache
     """Reuse what earlier prompts have computed."""
+    prompt_cache_bytes: Size | None = EngineOptions.prompt_cache_bytes
+    """The most of the pools that finished requests may keep. By default all that is unused."""
+    long_context: bool = EngineOptions.long_context
+    """Serve contexts beyond the KV pool by keeping their pages on disk."""
+    kv_bits: Bits | None = EngineOptions.kv_bits
+    """Quantise the KV cache to 8 or 4 bits. By default it has the type that the model computes
+    in."""
+    spill_dir: Path | None = EngineOptions.spill_dir
+    """The folder for spilled pages and evicted prefixes. By default none or, with `--long-context`,
+    one in the user's cache folder."""
+    spill_limit: Size | None = EngineOptions.spill_limit
+    """The most that our files in that folder may take. By default half of the room on its disk."""
     max_context: Count | None = EngineOptions.max_context
     """The most tokens in a request, prompt and reply together. By default all that the model and
     the budget allow."""

@@ -19,6 +19,16 @@ def parse_size(text: str) -> int:
     return int(Decimal(number) * unit)
 
 
+def parse_amount(given: object) -> int:
+    """A size in a setting, where zero is no use and a small bare number has lost its unit."""
+    text = str(given).strip()
+    if not (size_bytes := parse_size(text)):
+        raise ValueError("it should be above zero")
+    if size_bytes < MIB and not text[-1].isalpha():
+        raise ValueError(f"it should have a unit, as in {text}GiB")
+    return size_bytes
+
+
 def format_size(size_bytes: int, *, round_up: bool = False) -> str:
     """`round_up` is for a size that someone may copy into a setting."""
     unit, name, places = (GIB, "GiB", 2) if size_bytes >= GIB else (MIB, "MiB", 1)
@@ -42,11 +52,7 @@ class Budget:
             if not 0 < float(match[1]) <= 100:
                 raise ValueError("it should be above 0% and at most 100%")
             return cls(percent=float(match[1]))
-        if not (size_bytes := parse_size(text)):
-            raise ValueError("it should be above zero")
-        if size_bytes < MIB and not text[-1].isalpha():
-            raise ValueError(f"it should have a unit, as in {text}GiB")
-        return cls(size_bytes)
+        return cls(parse_amount(text))
 
     def of(self, total_bytes: int) -> int:
         return self.size_bytes or int(total_bytes * self.percent / 100)

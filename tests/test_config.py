@@ -77,12 +77,14 @@ def test_served_names_come_as_each_source_writes_a_list(load):
 
 def test_every_engine_option_is_a_setting_that_reaches_the_engine(load):
     values = {field.name: n for n, field in enumerate(dataclasses.fields(EngineOptions), start=1)}
-    values |= {"prefill_route": "tiled", "memory_budget": "2GiB"}
-    file = "\n".join(
-        f"{name} = {value!r}" for name, value in values.items() if "prefix" not in name
-    )
-    values |= {"memory_budget": Budget(2 << 30), "prefix_cache": False}
-    assert load("--no-prefix-cache", file=file).engine_options() == EngineOptions(**values)
+    sizes = {"memory_budget": "2GiB", "spill_limit": "3GiB", "prompt_cache_bytes": "4GiB"}
+    values |= sizes | {"prefill_route": "tiled", "kv_bits": 4, "spill_dir": "spill"}
+    switches = {"prefix_cache": False, "long_context": True}
+    file = "\n".join(f"{name} = {values[name]!r}" for name in values.keys() - switches.keys())
+    values |= switches | {"spill_limit": 3 << 30, "prompt_cache_bytes": 4 << 30}
+    values |= {"memory_budget": Budget(2 << 30), "spill_dir": Path("spill")}
+    settings = load("--no-prefix-cache", "--long-context", file=file)
+    assert settings.engine_options() == EngineOptions(**values)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

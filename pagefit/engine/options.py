@@ -1,6 +1,7 @@
 """What an engine is started with."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from pagefit.sizes import Budget
@@ -14,6 +15,11 @@ class EngineOptions:
 
     memory_budget: Budget | None = None
     prefix_cache: bool = True
+    prompt_cache_bytes: int | None = None
+    long_context: bool = False
+    kv_bits: int | None = None
+    spill_dir: Path | None = None
+    spill_limit: int | None = None
     max_context: int | None = None
     kv_cache_tokens: int | None = None
     prefill_step_size: int | None = None
