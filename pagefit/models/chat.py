@@ -25,8 +25,9 @@ class ConversationRejected(Exception):
 class ChatTemplate:
     """A checkpoint's chat template, held to showing the model every message."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
         self._tokenizer = tokenizer
+        self._source = source
 
     @cached_property
     def opener_tokens(self) -> int:
@@ -63,18 +64,21 @@ class ChatTemplate:
         conversation = [{"role": m.role, "content": m.content} for m in messages]
         try:
             prompt: str = self._tokenizer.pretrained.apply_chat_template(
-                conversation, add_generation_prompt=opens_turn, tokenize=False
+                conversation,
+                chat_template=self._source,
+                add_generation_prompt=opens_turn,
+                tokenize=False,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise ConversationRejected(" ".join(str(error).split())) from error
         return prompt
 
 
-def load_chat_template(tokenizer: Tokenizer) -> ChatTemplate | None:
-    """None for a base model, which has no template."""
-    if not tokenizer.pretrained.chat_template:
+def load_chat_template(tokenizer: Tokenizer, source: str | None = None) -> ChatTemplate | None:
+    """`source` is Jinja text that replaces the checkpoint's. A base model has none of its own."""
+    if not (source or tokenizer.pretrained.chat_template):
         return None
-    template = ChatTemplate(tokenizer)
+    template = ChatTemplate(tokenizer, source or None)
     try:
         template.render([Message("user", "Hello")])
     except ConversationRejected as error:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pagefit.engine.request import ContextTooLong
 from pagefit.models.chat import ChatTemplate, ConversationRejected, Message
 from pagefit.models.tokenizer import Tokenizer
+from pagefit.server.defaults import Defaults
 from pagefit.server.errors import ApiError, from_refusal, invalid, shorten
 
 _SLICE_CHARS = 2**19
@@ -20,6 +21,7 @@ class ServedModel:
     stop_tokens: frozenset[int]
     vocab_size: int
     max_context: int
+    defaults: Defaults = field(default_factory=Defaults, kw_only=True)
     loaded_at: int = field(default_factory=lambda: int(time.time()))
 
     def resolve(self, name: str | None) -> str:

@@ -1,6 +1,7 @@
 """The fields that both generating routes take, and their validation."""
 
 from collections.abc import Sequence
+from dataclasses import fields, replace
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -19,6 +20,8 @@ MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1024
 MAX_BIASED_TOKENS = 16_384
+
+_SAMPLING_FIELDS = {field.name for field in fields(Sampling)}
 
 
 def _whole_number(value: Any) -> Any:
@@ -122,24 +125,28 @@ class GenerationFields(Fields):
             prompts=prompts,
             prompt_param=prompt_param,
             n=self.n,
-            max_tokens=self.max_completion_tokens or self.max_tokens,
-            sampling=Sampling(
-                temperature=self.temperature,
-                top_p=self.top_p,
-                top_k=max(self.top_k, 0),
-                min_p=self.min_p,
-                presence_penalty=self.presence_penalty,
-                frequency_penalty=self.frequency_penalty,
-                repetition_penalty=self.repetition_penalty,
-                logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-                seed=self.seed,
-            ),
+            max_tokens=self._limit(model.defaults.max_tokens),
+            sampling=self._sampling(model.defaults.sampling),
             stop_strings=self.stop,
             stop_tokens=frozenset(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
             route=self.attention.route,
             workspace_bytes=self.attention.memory_budget,
         )
+
+    def _limit(self, default: int | None) -> int | None:
+        """The request's, else the server's, else the route's."""
+        if default is None or "max_tokens" in self.model_fields_set:
+            default = self.max_tokens
+        return self.max_completion_tokens or default
+
+    def _sampling(self, defaults: Sampling) -> Sampling:
+        given = {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_FIELDS}
+        if "top_k" in given:
+            given["top_k"] = max(self.top_k, 0)
+        if "logit_bias" in given:
+            given["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        return replace(defaults, **given)
 
 
 def first_problem(error: ValidationError, within: Sequence[str | int] = ()) -> ApiError:
