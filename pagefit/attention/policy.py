@@ -53,6 +53,16 @@ def chunk_route(query_count: int, prefill: PrefillRoute) -> Route:
     return "decode" if query_count <= DECODE_MAX_QUERIES else prefill
 
 
+def code_words(head_dim: int, kv_bits: int) -> int:
+    """The 32-bit words that hold one quantised key or value, less its scale."""
+    return -(-head_dim * kv_bits // 32)
+
+
+def row_bytes(head_dim: int, itemsize: int, kv_bits: int | None) -> int:
+    """What one head's key or value takes in a page."""
+    return 4 * (code_words(head_dim, kv_bits) + 1) if kv_bits else head_dim * itemsize
+
+
 @dataclass(frozen=True)
 class FusedTile:
     """One threadgroup of the fused kernel. A row is one query of one head."""

@@ -1,5 +1,6 @@
 """Keys and values in pages: allocated once, written in place and never copied."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,6 +9,7 @@ import mlx.core as mx
 from pagefit.attention.kernels import Kernel
 from pagefit.attention.plan import PAGE_TOKENS, Indices, Span
 from pagefit.attention.policy import Gpu
+from pagefit.attention.quantised import Quantiser
 
 _WRITE = Kernel("write", "write_pages", ("keys", "values", "new_keys", "new_values", "slots"))
 
@@ -33,19 +35,35 @@ class PagedKV:
     """One layer's keys and values, each `[pages, kv_heads, page_tokens, D]` with any strides.
 
     Pages hold PAGE_TOKENS each, except in contiguous storage, where a sequence is one page.
+    With a quantiser they are `[pages, kv_heads, page_words]` and contiguous.
     """
 
     keys: mx.array
     values: mx.array
+    quantiser: Quantiser | None = None
     # MLX does not know of a kernel's write, so every reader takes the writer's output as input.
     receipt: mx.array = field(default_factory=lambda: mx.array([0] * 8, mx.int32))
 
     @classmethod
-    def allocate(cls, pages: int, kv_heads: int, head_dim: int, dtype: mx.Dtype) -> "PagedKV":
-        shape = (pages, kv_heads, PAGE_TOKENS, head_dim)
-        kv = cls(mx.zeros(shape, dtype), mx.zeros(shape, dtype))
-        mx.eval(kv.keys, kv.values)
+    def allocate(
+        cls, pages: int, kv_heads: int, head_dim: int, dtype: mx.Dtype, bits: int | None = None
+    ) -> "PagedKV":
+        quantiser = None if bits is None else Quantiser(bits, head_dim)
+        page = (quantiser.page_words,) if quantiser else (PAGE_TOKENS, head_dim)
+        shape, stored = (pages, kv_heads, *page), mx.uint32 if quantiser else dtype
+        kv = cls(mx.zeros(shape, stored), mx.zeros(shape, stored), quantiser)
+        mx.eval(kv.arrays)
         return kv
+
+    @property
+    def arrays(self) -> tuple[mx.array, ...]:
+        """All of the storage, with the page on axis 0."""
+        return self.keys, self.values
+
+    def with_arrays(self, arrays: Sequence[mx.array]) -> "PagedKV":
+        """The same format over other storage, of any number of pages."""
+        keys, values = arrays
+        return PagedKV(keys, values, self.quantiser)
 
     @property
     def kv_heads(self) -> int:
@@ -53,7 +71,11 @@ class PagedKV:
 
     @property
     def page_tokens(self) -> int:
-        return self.keys.shape[2]
+        return PAGE_TOKENS if self.quantiser else self.keys.shape[2]
+
+    @property
+    def value_dim(self) -> int:
+        return self.quantiser.head_dim if self.quantiser else self.values.shape[3]
 
     @property
     def kernel_inputs(self) -> dict[str, mx.array]:
@@ -65,6 +87,12 @@ class PagedKV:
         Without a kernel this is a scatter, which stays in place only if the step before it has
         finished.
         """
+        if self.quantiser:
+            pages, offsets = slots.pages_and_offsets
+            index = pages[..., None], self._heads[:, None], self.quantiser.columns(offsets)
+            self.keys[index] = self.quantiser.encode(k)
+            self.values[index] = self.quantiser.encode(v)
+            return
         if gpu is None:
             pages, offsets = slots.pages_and_offsets
             self.keys[pages, self._heads, offsets] = k
@@ -90,7 +118,10 @@ class PagedKV:
             return self.keys[page, :, rows], self.values[page, :, rows]
         last = (end - 1 - span.key_start) // PAGE_TOKENS
         index = mx.array(span.pages[first : last + 1]) + self.receipt[0], self._heads[:, None]
-        return self.keys[index].flatten(1, 2)[:, rows], self.values[index].flatten(1, 2)[:, rows]
+        k, v = self.keys[index], self.values[index]
+        if self.quantiser:
+            k, v = self.quantiser.decode(k), self.quantiser.decode(v)
+        return k.flatten(1, 2)[:, rows], v.flatten(1, 2)[:, rows]
 
     @cached_property
     def _heads(self) -> mx.array:

@@ -35,6 +35,7 @@ class Heads:
     head_dim: int
     dtype: mx.Dtype
     delta: DeltaShape | None = None
+    kv_bits: int | None = None
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def _blocks(
             result = tile if result is None else fold(join([result, tile]))
             pending.append(result)
             pending_keys += end - start
-        yield result or _nothing(span.query_count, q.shape[1], kv.values.shape[-1])
+        yield result or _nothing(span.query_count, q.shape[1], kv.value_dim)
 
 
 def attend_tile(

@@ -36,6 +36,7 @@ class Target:
     itemsize: int
     kernels: Kernels
     hopper: bool = False
+    kv_bits: int | None = None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pagefit.attention.plan import PAGE_TOKENS, DeltaShape, LayerGroup
+from pagefit.attention.policy import row_bytes
 from pagefit.errors import StartupError
 from pagefit.models.config import Config, number, section, size, text_config, trained_context
 from pagefit.models.families import LINEAR, SLIDING
@@ -44,11 +45,12 @@ class Geometry:
     def window(self, layer: int) -> int | None:
         return next(group.window for group in self.groups if layer in group.layers)
 
-    def page_bytes(self, group: LayerGroup, itemsize: int) -> int:
+    def page_bytes(self, group: LayerGroup, itemsize: int, kv_bits: int | None = None) -> int:
         """One page in all of the group's layers. A recurrent group's page is a state slot."""
         if self.delta and group.recurrent:
             return len(group.layers) * self.delta.slot_bytes(itemsize)
-        return len(group.layers) * PAGE_TOKENS * 2 * self.kv_heads * self.head_dim * itemsize
+        rows = len(group.layers) * PAGE_TOKENS * 2 * self.kv_heads
+        return rows * row_bytes(self.head_dim, itemsize, kv_bits)
 
     @classmethod
     def from_config(cls, published: Config) -> "Geometry":
