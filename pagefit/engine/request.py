@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pagefit.engine.grammar import Grammar
 from pagefit.engine.options import RouteChoice
 
 
@@ -35,6 +36,7 @@ class Request:
     route: RouteChoice | None = None  # None is the server's setting
     workspace_bytes: int | None = None  # lowers the request's own allowance
     unstable_tokens: int = 0  # at the prompt's end, which a conversation's next turn may rewrite
+    grammar: Grammar | None = None  # which the reply must match, from its first token
 
 
 @dataclass(frozen=True)

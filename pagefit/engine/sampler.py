@@ -1,17 +1,23 @@
 """Draw one token for each row of logits, every row by its own request's rules."""
 
 import hashlib
+from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 import numpy as np
 
+from pagefit.engine.grammar import Grammar, Matcher, mask_bytes
 from pagefit.engine.request import Request, Sampling
 from pagefit.engine.sequence import Sequence
 
 NO_TOKEN = -1
-"""Drawn for a row whose logits hold a NaN or an infinity."""
+"""Drawn for a row whose logits hold a NaN or an infinity, or whose grammar has failed."""
 
 _GREEDY_BELOW = 1e-5  # dividing by less overflows
+# For each byte of a grammar's mask, what to add to the logits of its eight tokens.
+_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
+
+_matchers: WeakKeyDictionary[Sequence, Matcher] = WeakKeyDictionary()
 
 
 def arrays_needed(requests: list[Request]) -> int:
@@ -25,6 +31,7 @@ def arrays_needed(requests: list[Request]) -> int:
         2
         + any(rule.repetition_penalty != 1 for rule in rules)
         + any(r.logit_bias or r.presence_penalty or r.frequency_penalty for r in rules)
+        + 2 * any(request.grammar for request in requests)
         + 10 * bool(drawing)
         + 12 * any(rule.top_k or rule.top_p < 1 for rule in drawing)
         + 8 * any(request.top_logprobs is not None for request in requests)
@@ -34,6 +41,7 @@ def arrays_needed(requests: list[Request]) -> int:
 def sample(logits: mx.array, sequences: list[Sequence]) -> mx.array:
     """`[rows, vocabulary]` float32 to `[rows]` int32."""
     logits = _add_bias_and_penalties(_penalise_repeats(logits, sequences), sequences)
+    logits = _obey_grammars(logits, sequences)
     tokens = logits.argmax(-1).astype(mx.int32)
     rows = [i for i, s in enumerate(sequences) if s.request.sampling.temperature >= _GREEDY_BELOW]
     if len(rows) == len(sequences):
@@ -41,6 +49,34 @@ def sample(logits: mx.array, sequences: list[Sequence]) -> mx.array:
     elif rows:
         tokens[mx.array(rows)] = _draw(logits[mx.array(rows)], [sequences[i] for i in rows])
     return mx.where(mx.isfinite(logits.max(-1)), tokens, NO_TOKEN)
+
+
+def why_no_token(sequence: Sequence) -> str:
+    """What to tell the client of a sequence that drew `NO_TOKEN`."""
+    if (matcher := _matchers.get(sequence)) and matcher.failure:
+        return f"The reply cannot be held to its schema: {matcher.failure}. Simplify the schema."
+    return "The model's logits are not finite. If it runs in float16, try --dtype bfloat16."
+
+
+def _obey_grammars(logits: mx.array, sequences: list[Sequence]) -> mx.array:
+    """Adding, unlike selecting, keeps a NaN in sight even where its token is ruled out."""
+    grammars = {row: s.request.grammar for row, s in enumerate(sequences) if s.request.grammar}
+    if not grammars:
+        return logits
+    rows, vocabulary = logits.shape
+    masks = np.full((rows, mask_bytes(vocabulary)), 0xFF, np.uint8)
+    for row, grammar in grammars.items():
+        masks[row] = _matcher(sequences[row], grammar).allowed()
+    return logits + mx.array(_BIASES)[mx.array(masks)].reshape(rows, -1)[:, :vocabulary]
+
+
+def _matcher(sequence: Sequence, grammar: Grammar) -> Matcher:
+    """It follows the tokens that the sequence kept, since a draw may be discarded or repeated."""
+    if sequence not in _matchers:
+        _matchers[sequence] = grammar.matcher()
+    matcher = _matchers[sequence]
+    matcher.advance(sequence.tokens[sequence.prompt_tokens + matcher.consumed :])
+    return matcher
 
 
 def _penalise_repeats(logits: mx.array, sequences: list[Sequence]) -> mx.array:
