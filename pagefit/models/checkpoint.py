@@ -1,6 +1,7 @@
 """Find a checkpoint's files, on disk or on the hub, and read its configuration."""
 
 import json
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,22 @@ _WEIGHT_FILES = ["model*.safetensors"]
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """What `mlx_lm.lora` has saved."""
+
+    weights: Path
+    kind: str  # lora, dora or full
+    scale: float = 1.0  # of a low-rank update
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     name: str  # as the user gave it
     folder: Path
     config: dict[str, Any]  # as published
     generation_config: dict[str, Any]
     geometry: Geometry
+    adapter: Adapter | None = None
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -40,9 +51,11 @@ class Checkpoint:
         return frozenset(tokens)
 
 
-def open_checkpoint(name: str, *, weights: bool = True) -> Checkpoint:
+def open_checkpoint(
+    name: str, *, weights: bool = True, adapter_path: Path | None = None
+) -> Checkpoint:
     """Open a folder or a hub id. An unsupported model is refused before its weights download."""
-    checkpoint = open_config(name)
+    checkpoint = open_config(name, adapter_path)
     folder = checkpoint.folder
     if not Path(name).expanduser().is_dir():
         folder = _download(name, _TEXT_FILES + (_WEIGHT_FILES if weights else []))
@@ -51,8 +64,9 @@ def open_checkpoint(name: str, *, weights: bool = True) -> Checkpoint:
     return replace(checkpoint, folder=folder, generation_config=generation_config)
 
 
-def open_config(name: str) -> Checkpoint:
-    """Reads, and if need be downloads, config.json alone."""
+def open_config(name: str, adapter_path: Path | None = None) -> Checkpoint:
+    """Of the model it reads, and if need be downloads, config.json alone."""
+    adapter = _open_adapter(adapter_path.expanduser()) if adapter_path else None
     local = Path(name).expanduser()
     if local.is_file():
         raise StartupError(f"{name} is a file. Give the folder that holds config.json.")
@@ -60,7 +74,31 @@ def open_config(name: str) -> Checkpoint:
     if not (folder / "config.json").is_file():
         raise StartupError(f"{name} has no config.json, so it is not a model in safetensors form.")
     config = _read_json(folder / "config.json")
-    return Checkpoint(name, folder, config, {}, Geometry.from_config(config))
+    return Checkpoint(name, folder, config, {}, Geometry.from_config(config), adapter)
+
+
+def _open_adapter(folder: Path) -> Adapter:
+    weights, settings = folder / "adapters.safetensors", folder / "adapter_config.json"
+    if (folder / "adapter_model.safetensors").is_file() and not weights.is_file():
+        raise StartupError(
+            f"{folder} holds a PEFT adapter, and --adapter-path takes those of mlx_lm.lora. "
+            "Merge it into its model with PEFT, and serve the result."
+        )
+    if not (weights.is_file() and settings.is_file()):
+        raise StartupError(
+            f"--adapter-path is {folder}, but it should be a folder with {weights.name} and "
+            f"{settings.name}."
+        )
+    config = _read_json(settings)
+    match config.get("fine_tune_type", "lora"), config.get("lora_parameters"):
+        case "full", _:
+            return Adapter(weights, "full")
+        case "lora" | "dora" as kind, {"scale": int(scale) | float(scale)} if math.isfinite(scale):
+            return Adapter(weights, kind, float(scale))
+        case "lora" | "dora", _:
+            raise StartupError(f"{settings} needs a number as the scale in its lora_parameters.")
+        case kind, _:
+            raise StartupError(f"fine_tune_type in {settings} is {kind!r}, not lora, dora or full.")
 
 
 def _download(name: str, patterns: list[str]) -> Path:

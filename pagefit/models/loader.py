@@ -15,10 +15,11 @@ from mlx.utils import tree_map_with_path
 from pagefit.attention import device
 from pagefit.attention.policy import Gpu
 from pagefit.errors import StartupError
+from pagefit.models import fine_tuning
 from pagefit.models.checkpoint import Checkpoint
 from pagefit.models.families import FULL
 from pagefit.models.paged import PagedModel
-from pagefit.models.unread import UnreadWeights, cannot_load, named_weights
+from pagefit.models.unread import Origin, UnreadWeights, bytes_to_read, cannot_load, named_weights
 from pagefit.models.weights import Weights, stack_experts, text_weights
 
 _DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
@@ -59,7 +60,9 @@ def open_layers(
 def _open(
     checkpoint: Checkpoint, files: list[Path], gpu: Gpu | None, dtype: str | None, random: bool
 ) -> tuple[nn.Module, UnreadWeights]:
-    config = checkpoint.text_config
+    config, adapter = checkpoint.text_config, checkpoint.adapter
+    if adapter:
+        _check_whole(adapter.weights)
     try:
         mx.random.seed(0)
         model = _build(_config_for_mlx_lm(checkpoint), files)
@@ -69,12 +72,28 @@ def _open(
                 _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), mx.bfloat16),
             )
             _quantise(model, config.get("quantization"))
-        stored = named_weights(model)
         # MLX has no fast 16-bit matmul on the CPU.
-        _cast(model, _DTYPES[dtype] if dtype else _main_dtype(model) if gpu else mx.float32)
+        computing = _DTYPES[dtype] if dtype else _main_dtype(model) if gpu else mx.float32
+        if adapter and adapter.kind == "full":
+            fine_tuning.replace_weights(model, adapter)
+        stored = named_weights(model)
+        _cast(model, computing)
+        extra_bytes = bytes_to_read(stored, named_weights(model), random=random)
+        if adapter and adapter.kind != "full":
+            fine_tuning.add_low_rank(model, adapter, computing, extra_bytes)
+    except StartupError:
+        raise
     except Exception as error:
         raise cannot_load(checkpoint.name, error) from error
-    return model, UnreadWeights(checkpoint.name, stored, named_weights(model), random=random)
+    origin = _origin(checkpoint, files, computing, random)
+    return model, UnreadWeights(origin, named_weights(model), extra_bytes)
+
+
+def _origin(checkpoint: Checkpoint, files: list[Path], dtype: mx.Dtype, random: bool) -> Origin:
+    settings = {"config": checkpoint.config, "dtype": str(dtype), "random": random}
+    if adapter := checkpoint.adapter:
+        settings["adapter"], files = [adapter.kind, adapter.scale], [*files, adapter.weights]
+    return Origin(checkpoint.name, settings, files)
 
 
 def _quantise(model: nn.Module, settings: dict[str, Any] | None) -> None:
@@ -100,14 +119,17 @@ def _weight_files(checkpoint: Checkpoint) -> list[Path]:
             "Convert other formats first, or pass --random-weights for a benchmark."
         )
     for file in files:
-        try:  # MLX reads weights lazily and would find a short file much later
-            with safetensors.safe_open(file, "numpy"):
-                pass
-        except (safetensors.SafetensorError, OSError) as error:
-            raise StartupError(
-                f"{file} is damaged or incomplete ({error}). Fetch it again."
-            ) from None
+        _check_whole(file)
     return files
+
+
+def _check_whole(file: Path) -> None:
+    """MLX reads weights lazily and would find a short file much later."""
+    try:
+        with safetensors.safe_open(file, "numpy"):
+            pass
+    except (safetensors.SafetensorError, OSError) as error:
+        raise StartupError(f"{file} is damaged or incomplete ({error}). Fetch it again.") from None
 
 
 def _config_for_mlx_lm(checkpoint: Checkpoint) -> dict[str, Any]:

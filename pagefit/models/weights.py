@@ -13,11 +13,11 @@ _EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+\.weight)")
 
 def text_weights(weights: Weights, *, with_head: bool) -> Weights:
     """Named as in a checkpoint of the text model alone. Some tied models store a head anyway."""
-    named = {_unnest(name): w for name, w in weights.items() if not _NOT_TEXT.search(name)}
+    named = {unnest(name): w for name, w in weights.items() if not _NOT_TEXT.search(name)}
     return {name: w for name, w in named.items() if with_head or not name.startswith("lm_head.")}
 
 
-def _unnest(name: str) -> str:
+def unnest(name: str) -> str:
     return name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
 
 

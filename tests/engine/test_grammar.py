@@ -168,10 +168,10 @@ def test_a_schema_that_would_overflow_the_stack_is_survived(grammars):
 
 
 def test_a_schema_that_is_slow_to_compile_is_stopped(grammars, monkeypatch):
-    monkeypatch.setattr(grammar_trial, "LIMIT_SECONDS", 0.5)
-    with pytest.raises(InvalidGrammar, match=r"takes over 0\.5 s"):
+    monkeypatch.setattr(grammar_trial, "LIMIT_SECONDS", 0.2)
+    with pytest.raises(InvalidGrammar, match=r"takes over 0\.2 s"):
         grammars.compile(
-            of_schema({"properties": {f"p{i}": {"type": "null"} for i in range(9000)}})
+            of_schema({"properties": {f"p{i}": {"type": "null"} for i in range(3000)}})
         )
 
 
