@@ -12,6 +12,8 @@ from pagefit.attention.scoring import Scoring
 
 def attend(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring) -> mx.array:
     """`[queries, heads, D]` in and out, for causal spans whose last query has the last key."""
+    if kv.quantiser:
+        raise ValueError("The composed route would expand quantised pages. Use fused or tiled.")
     return mx.concatenate([_attend(q[rows], kv, span, scoring) for span, rows in batch.rows()])
 
 

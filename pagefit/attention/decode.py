@@ -39,7 +39,7 @@ def partials(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, gpu: Gpu 
             "maxima": (rows, mx.float32),
             "sums": (rows, mx.float32),
         },
-        template={"T": q.dtype, "D": head_dim, **scoring.kernel_template},
+        template={"T": q.dtype, "D": head_dim, **kv.kernel_template, **scoring.kernel_template},
         threadgroups=grid.threadgroups,
         threads=128,
     )

@@ -77,7 +77,7 @@ def _launch(
             "maxima": (rows, mx.float32),
             "sums": (rows, mx.float32),
         },
-        template=template | scoring.kernel_template | {"FINAL": final},
+        template=template | kv.kernel_template | scoring.kernel_template | {"FINAL": final},
         threadgroups=grid.threadgroups,
         threads=tile.threads,
         shared_bytes=tile.threadgroup_bytes,

@@ -12,6 +12,7 @@ from pagefit.attention.policy import Gpu
 from pagefit.attention.quantised import Quantiser
 
 _WRITE = Kernel("write", "write_pages", ("keys", "values", "new_keys", "new_values", "slots"))
+_WRITE_QUANTISED = Kernel("write_quantised", "write_quantised_pages", _WRITE.inputs)
 
 
 class Slots:
@@ -81,36 +82,44 @@ class PagedKV:
     def kernel_inputs(self) -> dict[str, mx.array]:
         return {"keys": self.keys, "values": self.values, "receipt": self.receipt}
 
+    @property
+    def kernel_template(self) -> dict[str, mx.Dtype | int]:
+        return {"BITS": self.quantiser.bits if self.quantiser else 0}
+
     def write(self, k: mx.array, v: mx.array, slots: Slots, gpu: Gpu | None) -> None:
         """Store `[tokens, kv_heads, D]` keys and values.
 
         Without a kernel this is a scatter, which stays in place only if the step before it has
         finished.
         """
-        if self.quantiser:
-            pages, offsets = slots.pages_and_offsets
-            index = pages[..., None], self._heads[:, None], self.quantiser.columns(offsets)
-            self.keys[index] = self.quantiser.encode(k)
-            self.values[index] = self.quantiser.encode(v)
-            return
         if gpu is None:
-            pages, offsets = slots.pages_and_offsets
-            self.keys[pages, self._heads, offsets] = k
-            self.values[pages, self._heads, offsets] = v
+            self._scatter(k, v, *slots.pages_and_offsets)
             return
         tokens, kv_heads, head_dim = k.shape
         pool = {"keys": self.keys, "values": self.values, "slots": slots.flat}
-        (self.receipt,) = _WRITE(
+        kernel, threads = (_WRITE_QUANTISED, 64) if self.quantiser else (_WRITE, 128)
+        (self.receipt,) = kernel(
             gpu,
             inputs={**pool, "new_keys": k, "new_values": v},
             outputs={"receipt": ((8,), mx.int32)},
-            template={"T": self.keys.dtype, "D": head_dim},
+            template={"T": k.dtype, "D": head_dim, **self.kernel_template},
             threadgroups=(tokens, kv_heads, 1),
-            threads=128,
+            threads=threads,
         )
 
+    def _scatter(self, k: mx.array, v: mx.array, pages: mx.array, offsets: mx.array) -> None:
+        index = pages, self._heads, offsets
+        if self.quantiser:
+            index = pages[..., None], self._heads[:, None], self.quantiser.columns(offsets)
+            k, v = self.quantiser.encode(self.quantiser.rotate(k)), self.quantiser.encode(v)
+        self.keys[index] = k
+        self.values[index] = v
+
     def gather(self, span: Span, start: int, end: int) -> tuple[mx.array, mx.array]:
-        """The span's keys and values at positions start to end, as `[kv_heads, keys, D]`."""
+        """The span's keys and values at positions start to end, as `[kv_heads, keys, D]`.
+
+        Quantised ones come in float32, and the keys are still rotated.
+        """
         first, offset = divmod(start - span.key_start, self.page_tokens)
         rows = slice(offset, offset + end - start)
         if self.page_tokens != PAGE_TOKENS:  # contiguous storage, which no kernel writes

@@ -77,12 +77,15 @@ def choose_kernels(gpu: Gpu | None, shape: Heads, decode_splits: int | None) -> 
 def run_checks(gpu: Gpu | None, shape: Heads) -> list[Check]:
     """Without a GPU, the portable routes are checked."""
     kernels, tolerance = expected_kernels(gpu, shape, None), _TOLERANCES[shape.dtype]
-    checks = [_run("write", lambda: _write_error(gpu, shape), tolerance=0)]
+    rounding = _TOLERANCES[mx.float32] if shape.kv_bits else 0  # of the rotation
+    checks = [_run("write", lambda: _write_error(gpu, shape), rounding)]
     writer = None if checks[0].failure else gpu
     if kernels.decode == gpu:
         checks.append(_run("decode", lambda: _decode_error(gpu, writer, shape), tolerance))
     if kernels.fused == gpu:
         name = "fused" if gpu else "tiled"
+        if gpu and shape.kv_bits:  # its tiles round the queries, keys and values once more
+            tolerance *= 2
         checks.append(_run(name, lambda: _prefill_error(gpu, writer, shape), tolerance))
     if kernels.recurrent == gpu and shape.delta:
         measure = partial(recurrent.self_check_error, gpu, shape.delta, shape.dtype)
@@ -109,7 +112,9 @@ class _Sample:
         pages = [pages_for(count) for count in _KEY_COUNTS]
         shuffled = self._random.permutation(sum(pages)).astype(np.int32)
         self.tables = np.split(shuffled, np.cumsum(pages)[:-1])
-        self.kv = PagedKV.allocate(sum(pages), shape.kv_heads, shape.head_dim, shape.dtype)
+        self.kv = PagedKV.allocate(
+            sum(pages), shape.kv_heads, shape.head_dim, shape.dtype, shape.kv_bits
+        )
         self.k, self.v = (self.draw(sum(_KEY_COUNTS), shape.kv_heads) for _ in range(2))
         self.slots = np.concatenate([span.written_slots() for span in self.spans(_KEY_COUNTS)])
         self.kv.write(self.k, self.v, Slots(self.slots), writer)
@@ -122,10 +127,29 @@ class _Sample:
         sequences = zip(query_counts, _KEY_COUNTS, self.tables, strict=True)
         return [Span(keys - count, count, 0, keys, pages) for count, keys, pages in sequences]
 
+    def pool(self) -> NDArray[np.float64]:
+        """What the pages hold, as `[2, pages, kv_heads, page_tokens, D]`."""
+        mx.eval(self.kv.receipt)
+        quantiser = self.kv.quantiser
+        return np.stack([_host(quantiser.decode(x) if quantiser else x) for x in self.kv.arrays])
+
+    def rotated(self, rows: NDArray[np.float64]) -> NDArray[np.float64]:
+        """As quantised keys are. Twice over, this divides the rows by the size of a block."""
+        size = self.kv.quantiser.block if self.kv.quantiser else 1
+        signs = [[(-1) ** (i & j).bit_count() for i in range(size)] for j in range(size)]
+        return (rows.reshape(-1, size) @ np.array(signs) / size).reshape(rows.shape)
+
+    def held(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The keys and values that attention is to use: as given, or as quantising left them."""
+        if self.kv.quantiser is None:
+            return _host(self.k), _host(self.v)
+        k, v = (x[self.slots // PAGE_TOKENS, :, self.slots % PAGE_TOKENS] for x in self.pool())
+        return self.rotated(k) * self.kv.quantiser.block, v
+
     def reference(self, q: mx.array, batch: Batch, scale: float) -> NDArray[np.float64]:
         group = self._shape.heads // self._shape.kv_heads
         ends = np.cumsum(_KEY_COUNTS)[:-1]
-        keys, values = (np.split(_host(x).repeat(group, 1), ends) for x in (self.k, self.v))
+        keys, values = (np.split(x.repeat(group, 1), ends) for x in self.held())
         outputs = []
         for (span, rows), k, v in zip(batch.rows(), keys, values, strict=True):
             scores = _host(q[rows]).swapaxes(0, 1) @ k.transpose(1, 2, 0) * scale
@@ -137,13 +161,25 @@ class _Sample:
 
 def _write_error(gpu: Gpu | None, shape: Heads) -> float:
     sample = _Sample(shape, gpu)
-    mx.eval(sample.kv.receipt)
-    pool = np.stack([_host(sample.kv.keys), _host(sample.kv.values)])
+    pool = sample.pool()
     expected = np.zeros_like(pool)
-    for stored, new in zip(expected, (sample.k, sample.v), strict=True):
-        stored[sample.slots // PAGE_TOKENS, :, sample.slots % PAGE_TOKENS] = _host(new)
+    for stored, new in zip(
+        expected, (sample.rotated(_host(sample.k)), _host(sample.v)), strict=True
+    ):
+        stored[sample.slots // PAGE_TOKENS, :, sample.slots % PAGE_TOKENS] = new
+    if shape.kv_bits:  # only what is more than the format's own error counts
+        allowed = _quantising_error(expected, shape.kv_bits)
+        pool -= np.clip(pool - expected, -allowed, allowed)
     states = recurrent.write_error(gpu, shape.delta, shape.dtype) if shape.delta else 0
     return _relative_error(pool, expected) + states
+
+
+def _quantising_error(rows: NDArray[np.float64], bits: int) -> NDArray[np.float64]:
+    """Half a step at most, but the codes end a whole step short of the peak's opposite."""
+    peak = np.abs(rows).max(-1, keepdims=True)
+    step = peak / 2 ** (bits - 1)
+    allowed: NDArray[np.float64] = np.maximum(step / 2, np.abs(rows) - (peak - step))
+    return allowed
 
 
 def _decode_error(gpu: Gpu | None, writer: Gpu | None, shape: Heads) -> float:

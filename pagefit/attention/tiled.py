@@ -64,7 +64,10 @@ def attend_tile(
     queries, heads, head_dim = q.shape
     k, v = (array.astype(mx.float32) for array in kv.gather(span, start, end))
     grouped = q.astype(mx.float32).swapaxes(0, 1).reshape(kv.kv_heads, -1, head_dim)
-    scores = (grouped @ k.swapaxes(1, 2)).reshape(heads, queries, -1) * scoring.scale
+    scale = scoring.scale
+    if kv.quantiser:
+        grouped, scale = kv.quantiser.rotate(grouped), scale * kv.quantiser.block
+    scores = (grouped @ k.swapaxes(1, 2)).reshape(heads, queries, -1) * scale
     if scoring.softcap is not None:
         scores = scoring.softcap * mx.tanh(scores / scoring.softcap)
     if scoring.mask is not None:

@@ -53,7 +53,7 @@ class Attention:
     def route_bytes(self, route: Route, lengths: Lengths, *, worst: bool = False) -> int:
         """`worst` also covers any fewer keys, however a kernel then comes to split them."""
         tables = sum(pages_for(keys) for _, keys in lengths) * 4 + _SLACK_BYTES
-        return self._arrays(route, lengths, worst) + tables
+        return self._arrays(route, lengths, worst) + tables + self._quantising(lengths)
 
     def output_bytes(self, lengths: Lengths) -> int:
         return self._rows(lengths) * self.head_dim * self.target.itemsize
@@ -69,6 +69,13 @@ class Attention:
             rows = self._partial_rows(lengths, DECODE_TILE_ROWS, kernels.decode_splits, worst)
             return rows * self._partial_row_bytes + self.output_bytes(lengths)
         return self._portable_decode(lengths, worst) if route == "decode" else self._tiled(lengths)
+
+    def _quantising(self, lengths: Lengths) -> int:
+        """Without a write kernel, new keys and values each pass through several float32 arrays."""
+        if not self.target.kv_bits or self.target.kernels.write:
+            return 0
+        rows = 2 * self.kv_heads * sum(queries for queries, _ in lengths)
+        return 4 * rows * self._partial_row_bytes + self._rotation_bytes + _SLACK_BYTES
 
     def _fused(self, gpu: Gpu, lengths: Lengths, worst: bool) -> int:
         longest = max(keys for _, keys in lengths)
@@ -128,9 +135,14 @@ class Attention:
         """Scores and weights, masks, keys and values in two dtypes, and three arrays like q."""
         copies = (2 if self.target.gpu == "cuda" else 3) * self.heads * _FLOAT
         widened = 0 if self.target.itemsize == _FLOAT else _FLOAT
+        element_bytes, rotating = self.target.itemsize + widened, 0
+        if self.target.kv_bits:  # the codes, packed and apart, and floats before and after scaling
+            element_bytes = 3 + 2 * _FLOAT
+            rotating = queries * self.heads * self._partial_row_bytes + self._rotation_bytes
         return (
             queries * keys * (copies + 3)
-            + self._gathered(keys, self.target.itemsize + widened)
+            + self._gathered(keys, element_bytes)
+            + rotating
             + 3 * queries * self.heads * self._partial_row_bytes
             + self._split_product(queries, keys)
             + _SMALL_ARRAYS_IN_A_TILE * _ROUNDING_BYTES
@@ -154,6 +166,10 @@ class Attention:
 
     def _rows(self, lengths: Lengths) -> int:
         return self.heads * sum(queries for queries, _ in lengths)
+
+    @property
+    def _rotation_bytes(self) -> int:
+        return self.head_dim**2 * _FLOAT
 
     @property
     def _partial_row_bytes(self) -> int:

@@ -11,13 +11,15 @@ from pagefit.attention.plan import DeltaShape
 from pagefit.attention.selfcheck import Check, Heads, run_checks
 from pagefit.sizes import format_size
 
-# Every head size, and every dtype at least once. Each is a few compiles.
+# Every head size, dtype and width of code at least once. Each is a few compiles.
 _SHAPES = (
     Heads(16, 4, 256, mx.bfloat16, DeltaShape(16, 32, 128, 128, taps=4)),
     Heads(16, 4, 256, mx.float16),
     Heads(32, 8, 128, mx.bfloat16),
     Heads(14, 2, 64, mx.float16),
     Heads(9, 3, 64, mx.float32),
+    Heads(32, 8, 128, mx.bfloat16, kv_bits=8),
+    Heads(16, 4, 256, mx.float16, kv_bits=4),
 )
 
 
@@ -35,7 +37,7 @@ def run() -> int:
     gpu = device.current_gpu()
     if gpu is None:
         print("There is no GPU, so the portable routes are checked in place of the kernels.\n")
-    print(f"{'kernel':10}{'heads':>7}{'D':>5}  {'dtype':10}{'error':>8}{'ms':>7}  result")
+    print(f"{'kernel':10}{'heads':>7}{'D':>5}  {'dtype':13}{'error':>8}{'ms':>7}  result")
     checks: list[Check] = []
     for shape in _SHAPES:
         for check in run_checks(gpu, shape):
@@ -55,8 +57,9 @@ def run() -> int:
 
 def _row(check: Check, shape: Heads) -> str:
     heads, dtype = f"{shape.heads}/{shape.kv_heads}", device.dtype_name(shape.dtype)
+    dtype += f"_kv{shape.kv_bits}" if shape.kv_bits else ""
     result = f"FAILED: {check.failure}" if check.failure else "ok"
     return (
-        f"{check.kernel:10}{heads:>7}{shape.head_dim:5}  {dtype:10}"
+        f"{check.kernel:10}{heads:>7}{shape.head_dim:5}  {dtype:13}"
         f"{check.error:8.1e}{check.seconds * 1e3:7.0f}  {result}"
     )

@@ -39,13 +39,15 @@ def nvrtc():
 def compile_kernel(file, architecture, dtype, **constants):
     """Returns NVRTC's log, with the assembler's account of registers."""
     source = read_source("cuda", file)
+    constants = {"BITS": 0} | constants
+    types = TYPES | (dict.fromkeys(["keys", "values"], "unsigned") if constants["BITS"] else {})
     parameters = []
     for name in source.inputs:
-        parameters.append(f"const {TYPES.get(name, dtype)}* {name}")
+        parameters.append(f"const {types.get(name, dtype)}* {name}")
         for suffix, kind in (("_shape", "int"), ("_strides", "long long")):
             if name + suffix in source.body:
                 parameters.append(f"const __grid_constant__ Layout<{kind}> {name}{suffix}")
-    types = TYPES | ({"outputs": dtype} if file == "prefill" else {})
+    types |= {"outputs": dtype} if file == "prefill" else {}
     parameters += [f"{types.get(name, dtype)}* {name}" for name in source.outputs]
     definitions = "".join(f"constexpr auto {name} = {value};" for name, value in constants.items())
     text = (
@@ -77,9 +79,18 @@ def test_kernels_compile_for_old_and_new_cards(file, dtype, architecture):
     assert "Used" in compile_kernel(file, architecture, dtype, D=64, MASKED="true")
 
 
-@pytest.mark.parametrize("dim", [128, 256])
-def test_decode_keeps_its_tiles_in_registers(dim):
-    log = compile_kernel("decode", "sm_90a", "__nv_bfloat16", D=dim, MASKED="false")
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "bits"),
+    [("sm_75", "__half", 4), ("sm_80", "__half", 8), ("sm_90a", "float", 8)],
+)
+@pytest.mark.parametrize(("file", "dim"), [("write_quantised", 80), ("decode", 64)])
+def test_quantised_kernels_compile_for_old_and_new_cards(file, dim, architecture, dtype, bits):
+    assert "Used" in compile_kernel(file, architecture, dtype, D=dim, BITS=bits, MASKED="true")
+
+
+@pytest.mark.parametrize(("dim", "bits"), [(128, 0), (256, 0), (256, 8)])
+def test_decode_keeps_its_tiles_in_registers(dim, bits):
+    log = compile_kernel("decode", "sm_90a", "__nv_bfloat16", D=dim, BITS=bits, MASKED="false")
     smallest_tile_bytes = 128
     assert int(re.search(r"(\d+) bytes stack frame", log)[1]) < smallest_tile_bytes
 
@@ -87,8 +98,8 @@ def test_decode_keeps_its_tiles_in_registers(dim):
 @pytest.mark.parametrize(
     ("architecture", "dtype"), [("sm_80", "__half"), ("sm_90a", "__nv_bfloat16")]
 )
-@pytest.mark.parametrize("dim", [64, 128, 256])
-def test_prefill_keeps_its_tiles_in_registers(dim, architecture, dtype):
+@pytest.mark.parametrize(("dim", "bits"), [(64, 0), (128, 0), (256, 0), (256, 8)])
+def test_prefill_keeps_its_tiles_in_registers(dim, bits, architecture, dtype):
     hopper = architecture == "sm_90a"
     tile = fused_tile("cuda", dim, hopper)
     constants = {
@@ -98,6 +109,6 @@ def test_prefill_keeps_its_tiles_in_registers(dim, architecture, dtype):
         "MASKED": 0,
         "FINAL": 1,
     }
-    log = compile_kernel("prefill", architecture, dtype, D=dim, **constants)
+    log = compile_kernel("prefill", architecture, dtype, D=dim, BITS=bits, **constants)
     assert int(re.search(r"(\d+) bytes stack frame", log)[1]) < 128
     assert "Performance Loss" not in log

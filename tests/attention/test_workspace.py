@@ -8,7 +8,7 @@ from pagefit.attention import routes
 from pagefit.attention.batch import Batch
 from pagefit.attention.pacing import Pacer
 from pagefit.attention.plan import Span, pages_for
-from pagefit.attention.pool import PagedKV
+from pagefit.attention.pool import PagedKV, Slots
 from pagefit.attention.scoring import Scoring
 from pagefit.attention.selfcheck import Heads, expected_kernels
 from pagefit.attention.workspace import Attention, Target
@@ -18,17 +18,24 @@ from tests.gpus import REAL_GPU
 ROUTES = ["composed", "tiled", pytest.param("fused", marks=pytest.mark.gpu)]
 
 
-def assert_predicted(route, lengths, heads=2, dim=64, dtype=None, **options):
+def assert_predicted(route, lengths, heads=2, dim=64, dtype=None, bits=None, **options):
     dtype = dtype or (mx.bfloat16 if REAL_GPU else mx.float32)
     kernels = expected_kernels(REAL_GPU, Heads(heads, 1, dim, dtype), None)
-    kv = PagedKV.allocate(pages_for(max(keys for _, keys in lengths)), 1, dim, dtype)
+    kv = PagedKV.allocate(pages_for(max(keys for _, keys in lengths)), 1, dim, dtype, bits)
     spans = [Span(k - n, n, 0, k, np.arange(pages_for(k), dtype=np.int32)) for n, k in lengths]
     batch, scoring = Batch(spans, heads, 1), Scoring(1.0, **options)
     q = mx.ones((batch.query_count, heads, dim), dtype)
-    mx.eval(q)
-    target = Target(REAL_GPU, dtype.size, kernels, hopper=REAL_GPU == "cuda")
+    new, slots = q[:, :1], Slots(np.concatenate([span.written_slots() for span in spans]))
+    mx.eval(q, new)
+    target = Target(REAL_GPU, dtype.size, kernels, hopper=REAL_GPU == "cuda", kv_bits=bits)
     layer = Attention(target, heads, 1, dim, "window" in options, "softcap" in options)
-    measured = peak_of(lambda: mx.eval(routes.attend(route, q, kv, batch, scoring, kernels)))
+
+    def work():
+        if bits:  # quantising has intermediates of its own
+            kv.write(new, new, slots, kernels.write)
+        mx.eval(routes.attend(route, q, kv, batch, scoring, kernels))
+
+    measured = peak_of(work)
     assert q.nbytes <= measured <= layer.route_bytes(route, lengths)
     return measured
 
@@ -46,6 +53,17 @@ def test_ragged_batches_with_options(route, options, dtype):
     counts = (1, 8, 3, 1) if route == "decode" else (20, 300, 9, 40)
     lengths = list(zip(counts, (5000, 1500, 40, 40), strict=True))
     assert_predicted(route, lengths * (6 if route == "decode" else 1), dtype=dtype, **options)
+
+
+@pytest.mark.parametrize(("dim", "bits"), [(128, 8), (64, 4), (80, 4)])
+@pytest.mark.parametrize(
+    ("route", "lengths"),
+    [("decode", [(1, 40_000)]), ("tiled", [(9, 40_000)]), ("tiled", [(4000, 4000)])],
+    ids=["decode", "long history", "long chunk"],
+)
+def test_quantised_pages_are_never_expanded_whole(route, lengths, dim, bits):
+    measured = assert_predicted(route, lengths, heads=1, dim=dim, bits=bits)
+    assert measured < 40_000 * dim * 2 * 2
 
 
 def test_the_tiled_route_is_flat_in_the_key_count():

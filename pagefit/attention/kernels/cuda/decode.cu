@@ -1,7 +1,7 @@
 // Decode, pass one: FP32 partials over one split of one sequence's keys.
 //
 //   queries        [queries, heads, D] T, any strides
-//   keys, values   [pages, kv_heads, page_tokens, D] T, any strides
+//   keys, values   [pages, kv_heads, page_tokens, D] T, any strides; if BITS, quantised pages
 //   receipt        never read: it orders this kernel after the write of the pages
 //   outputs        [queries, heads, splits, D] float, left unwritten for an empty split
 //   maxima, sums   [queries, heads, splits] float
@@ -18,6 +18,7 @@
 
 #include "paged.cuh"
 #include "mma.cuh"
+#include "quantised.cuh"
 
 constexpr int WARPS = 4, ROWS = 8, TILE_KEYS = 16;
 constexpr int ROW_PADDING = 32;  // puts the rows that a warp reads together in different banks
@@ -28,6 +29,14 @@ struct Running {
   float sum[2] = {};
   float output[D / 64][4][4] = {};  // [c][dim pair][2 * (dim % 2) + row]
 };
+
+// Two floats as a rounded part and its remainder, which together keep 16 bits or more.
+template <typename T>
+DEVICE uint2 in_two_parts(float a, float b) {
+  const unsigned rounded = Mma<T>::pack(a, b);
+  const float2 kept = Mma<T>::unpack(rounded);
+  return {rounded, Mma<T>::pack(a - kept.x, b - kept.y)};
+}
 
 // A sum runs over its terms in any order, so each lane takes the dims that it can load at once.
 template <typename T, int D>
@@ -62,15 +71,12 @@ struct TensorCoreTile {
     }
   }
 
-  // A weight enters as a rounded part and its remainder, which together keep 16 bits or more.
   DEVICE void add_values(Running<D>& running, const float (&weights)[4], int, int) const {
     unsigned rounded[2], remainder[2];
     UNROLL for (int i = 0; i < 2; i++) {
-      const float a = weights[2 * i] * LIFT, b = weights[2 * i + 1] * LIFT;
-      const unsigned word = Mma<T>::pack(a, b);
-      const float2 kept = Mma<T>::unpack(word);
-      rounded[i] = transpose(word);
-      remainder[i] = transpose(Mma<T>::pack(a - kept.x, b - kept.y));
+      const uint2 parts = in_two_parts<T>(weights[2 * i] * LIFT, weights[2 * i + 1] * LIFT);
+      rounded[i] = transpose(parts.x);
+      remainder[i] = transpose(parts.y);
     }
     UNROLL for (int c = 0; c < D / 64; c++) {
       UNROLL for (int pair = 0; pair < 4; pair++) {
@@ -85,14 +91,16 @@ struct TensorCoreTile {
   }
 };
 
+#include "quantised_tile.cuh"
+
 // The same products in plain FP32 arithmetic, for float32, odd views and cards before Ampere.
-template <typename T, int D>
+template <typename Loader, typename T, int D>
 struct ScalarTile {
-  const Pages<T>*keys, *values;
+  const Loader *keys, *values;
   Run key_run, value_run;
 
-  DEVICE void fetch_keys(const Pages<T>& pages, const Run& run, int, int) { keys = &pages, key_run = run; }
-  DEVICE void fetch_values(const Pages<T>& pages, const Run& run, int, int) { values = &pages, value_run = run; }
+  DEVICE void fetch_keys(const Loader& pages, const Run& run, int, int) { keys = &pages, key_run = run; }
+  DEVICE void fetch_values(const Loader& pages, const Run& run, int, int) { values = &pages, value_run = run; }
 
   DEVICE void multiply_keys(float (&products)[4], const T* queries, int g, int t) const {
     _Pragma("unroll 8") for (int dim = 0; dim < D; dim++) {
@@ -118,9 +126,9 @@ struct ScalarTile {
 };
 
 // One warp's online softmax. While it multiplies keys or values, the next ones are on their way.
-template <typename Tile, typename T, int D, typename Scoring>
-DEVICE void walk(Running<D>& running, const Share& share, const T* queries, const Pages<T>& keys,
-                 const Pages<T>& values, const Scoring& scoring) {
+template <typename Tile, typename T, int D, typename Loader, typename Scoring>
+DEVICE void walk(Running<D>& running, const Share& share, const T* queries, const Loader& keys,
+                 const Loader& values, const Scoring& scoring) {
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int query[2] = {share.query(2 * t), share.query(2 * t + 1)};
   const int head[2] = {share.head(2 * t), share.head(2 * t + 1)};
@@ -160,27 +168,65 @@ DEVICE void walk(Running<D>& running, const Share& share, const T* queries, cons
   }
 }
 
+template <typename T>
+constexpr bool ON_TENSOR_CORES = sizeof(T) == 2 && __CUDA_ARCH__ >= 800;
+
+// Sixteen threads take each row, and this one every sixteenth dim from `first`.
+template <typename T, int D, int BITS>
+DEVICE void stage_query(float* stage, int row, int first, const T* query, long long stride, bool real) {
+  if constexpr (BITS == 0) {
+    UNROLL for (int dim = first; dim < D; dim += 16) {
+      reinterpret_cast<T*>(stage)[row * (D + ROW_PADDING) + dim] = real ? query[dim * stride] : T(0.0f);
+    }
+  } else {
+    float x[D / 16];
+    UNROLL for (int i = 0; i < D / 16; i++) x[i] = real ? static_cast<float>(query[(first + 16 * i) * stride]) : 0.0f;
+    rotate_dims<16, D / 16>(x);
+    UNROLL for (int i = 0; i < D / 16; i++) {
+      if constexpr (ON_TENSOR_CORES<T>) {
+        QuantisedTile<T, D, BITS>::place_query(stage, row, first + 16 * i, x[i]);
+      } else {
+        stage[row * (D + ROW_PADDING) + first + 16 * i] = x[i];
+      }
+    }
+  }
+}
+
 // Returns the factor by which the outputs are too large.
 template <typename T, int D, typename Scoring>
-DEVICE float walk_fastest(Running<D>& running, const Share& share, const T* queries,
+DEVICE float walk_fastest(Running<D>& running, const Share& share, const float* stage,
                           const Pages<T>& keys, const Pages<T>& values, const Scoring& scoring) {
-  if constexpr (sizeof(T) == 2 && __CUDA_ARCH__ >= 800) {
+  const T* queries = reinterpret_cast<const T*>(stage);
+  if constexpr (ON_TENSOR_CORES<T>) {
     if (keys.wide() && values.wide()) {
       walk<TensorCoreTile<T, D>>(running, share, queries, keys, values, scoring);
       return TensorCoreTile<T, D>::LIFT;
     }
   }
-  walk<ScalarTile<T, D>>(running, share, queries, keys, values, scoring);
+  walk<ScalarTile<Pages<T>, T, D>>(running, share, queries, keys, values, scoring);
+  return 1.0f;
+}
+
+template <typename T, int D, int BITS, typename Scoring>
+DEVICE float walk_fastest(Running<D>& running, const Share& share, const float* stage,
+                          const QuantisedPages<T, D, BITS>& keys, const QuantisedPages<T, D, BITS>& values,
+                          const Scoring& scoring) {
+  if constexpr (ON_TENSOR_CORES<T>) {
+    walk<QuantisedTile<T, D, BITS>>(running, share, stage, keys, values, scoring);
+  } else {
+    walk<ScalarTile<QuantisedPages<T, D, BITS>, float, D>>(running, share, stage, keys, values, scoring);
+  }
   return 1.0f;
 }
 
 // entry decode_fp32partials_split(queries, keys, values, receipt, table, settings, mask) -> (outputs, maxima, sums)
 
+using Loader = typename Format<T, D, BITS>::Loader;
 __shared__ __align__(16) float stage[ROWS][D + ROW_PADDING];
 __shared__ float warp_maxima[WARPS][ROWS], warp_sums[WARPS][ROWS];
 
 const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-const Share share(table, queries_shape[1], keys_shape[1], keys_shape[2], ROWS);
+const Share share(table, queries_shape[1], keys_shape[1], BITS ? PAGE_TOKENS : keys_shape[2], ROWS);
 if (!share.has(0)) return;
 if (share.begin == share.end) {
   if (threadIdx.x < ROWS && share.has(threadIdx.x)) {
@@ -192,19 +238,15 @@ if (share.begin == share.end) {
 
 // For copying in and out, sixteen threads take each row.
 const int own_row = threadIdx.x / 16, own_dim = threadIdx.x % 16;
-T* staged_queries = reinterpret_cast<T*>(stage);
 const T* own_query = queries + (share.span.query_row + share.query(own_row)) * queries_strides[0] +
                      share.head(own_row) * queries_strides[1];
-UNROLL for (int dim = own_dim; dim < D; dim += 16) {
-  staged_queries[own_row * (D + ROW_PADDING) + dim] =
-      share.has(own_row) ? own_query[dim * queries_strides[2]] : T(0.0f);
-}
+stage_query<T, D, BITS>(stage[0], own_row, own_dim, own_query, queries_strides[2], share.has(own_row));
 __syncthreads();
 
 Running<D> running;
-const float lift = walk_fastest(running, share, staged_queries, Pages<T>(keys, keys_strides, share.kv_head),
-                                Pages<T>(values, values_strides, share.kv_head),
-                                Scoring<M, MASKED>(settings, mask, mask_strides, blockIdx.z));
+const float lift = walk_fastest(running, share, stage[0], Loader(keys, keys_strides, share.kv_head),
+                                Loader(values, values_strides, share.kv_head),
+                                Scoring<M, MASKED>(settings, mask, mask_strides, blockIdx.z, Loader::GAIN));
 UNROLL for (int row = 0; row < 2; row++) {
   UNROLL for (int step = 4; step < 32; step *= 2) {
     running.sum[row] += __shfl_xor_sync(ALL_LANES, running.sum[row], step);

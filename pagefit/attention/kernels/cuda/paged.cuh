@@ -83,6 +83,7 @@ DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 template <typename T>
 struct Pages {
   static constexpr int PER_VECTOR = 16 / sizeof(T);
+  static constexpr float GAIN = 1;  // by which a query times a key is too small
 
   const T* data;
   long long page_stride, token_stride, dim_stride;
@@ -130,6 +131,11 @@ struct Pages {
       }
     }
   }
+
+  // Eight dims of a query, in the form that these keys need.
+  static DEVICE void stage_query(T* target, const Pages& queries, const Run& one, int dim) {
+    queries.template stage<1, 0, 0>(target, one, 0, dim, queries.wide());
+  }
 };
 
 // scoring.py, for one span. M is bool for a boolean mask and a float type for an additive one.
@@ -141,8 +147,8 @@ struct Scoring {
   long long head_stride, query_stride, key_stride;
 
   template <typename Strides>
-  DEVICE Scoring(const float* settings, const M* masks, const Strides& strides, int span)
-      : scale(settings[0]),
+  DEVICE Scoring(const float* settings, const M* masks, const Strides& strides, int span, float gain)
+      : scale(settings[0] * gain),
         softcap(settings[1]),
         behind(int(settings[2])),
         ahead(int(settings[3])),

@@ -1,7 +1,7 @@
 // Fused prefill: an online softmax over tiles of keys, on tensor cores. Ampere and later.
 //
 //   queries        [queries, heads, D] T, any strides
-//   keys, values   [pages, kv_heads, page_tokens, D] T, any strides
+//   keys, values   [pages, kv_heads, page_tokens, D] T, any strides; if BITS, quantised pages
 //   receipt        never read: it orders this kernel after the write of the pages
 //   sinks          [heads] float, minus infinity for none; read only if FINAL
 //   outputs        [queries, heads, splits, D] O: attention if FINAL, or else FP32 partials
@@ -17,6 +17,7 @@
 
 #include "paged.cuh"
 #include "mma.cuh"
+#include "quantised.cuh"
 #include "tiles.cuh"
 
 constexpr float LOG2_E = 1.4426950408889634f;
@@ -68,6 +69,7 @@ struct Rows {
 
 // entry prefill_fused(queries, keys, values, receipt, table, settings, mask, sinks) -> (outputs, maxima, sums)
 
+using Loader = typename Format<T, D, BITS>::Loader;
 using Multiply = Products<T, D, ROWS, KEYS, HOPPER>;
 constexpr int THREADS = 2 * ROWS, RUNS = KEYS / PAGE_TOKENS;
 extern __shared__ __align__(1024) uint4 shared[];
@@ -75,15 +77,15 @@ T* const query_tile = reinterpret_cast<T*>(shared);
 const auto key_tile = [&](int turn) { return query_tile + (ROWS + turn * 2 * KEYS) * D; };
 const auto value_tile = [&](int turn) { return key_tile(turn) + KEYS * D; };
 
-Share share(table, queries_shape[1], keys_shape[1], keys_shape[2], ROWS);
+Share share(table, queries_shape[1], keys_shape[1], BITS ? PAGE_TOKENS : keys_shape[2], ROWS);
 if (!share.has(0)) return;
-const Scoring<M, MASKED> scoring(settings, mask, mask_strides, blockIdx.z);
+const Scoring<M, MASKED> scoring(settings, mask, mask_strides, blockIdx.z, Loader::GAIN);
 const int first_query = share.span.query_position + share.query(0);
 const int last_query = share.span.query_position + min(share.query(ROWS - 1), share.span.query_count - 1);
 share.begin += max(first_query - scoring.behind - share.begin, 0) / PAGE_TOKENS * PAGE_TOKENS;
 share.end = min(share.end, last_query + scoring.ahead + 1);
 
-const Pages<T> key_pages(keys, keys_strides, share.kv_head), value_pages(values, values_strides, share.kv_head);
+const Loader key_pages(keys, keys_strides, share.kv_head), value_pages(values, values_strides, share.kv_head);
 const bool wide = key_pages.wide() && value_pages.wide();
 // For copying in, a thread takes eight dims of every DOWN-th row. Only rows that are a multiple of
 // eight apart are permuted alike, and so lie a fixed step apart in a tile.
@@ -113,7 +115,7 @@ const long long query_strides[4] = {queries_strides[0], 0, queries_strides[1], q
 const Pages<T> query_pages(queries, query_strides, 0);
 for (int row = own_row; row < ROWS; row += DOWN) {
   const Run one = {share.span.query_row + share.query(row), share.head(row), share.has(row)};
-  query_pages.template stage<1, 0, 0>(query_tile + tile_offset<ROWS>(row, own_dim), one, 0, own_dim, query_pages.wide());
+  Loader::stage_query(query_tile + tile_offset<ROWS>(row, own_dim), query_pages, one, own_dim);
 }
 
 Rows<D, KEYS> rows;

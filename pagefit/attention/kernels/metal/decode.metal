@@ -1,7 +1,7 @@
 // Decode, pass one: FP32 partials over one split of one sequence's keys.
 //
 //   queries        [queries, heads, D] T, any strides
-//   keys, values   [pages, kv_heads, page_tokens, D] T, any strides
+//   keys, values   [pages, kv_heads, page_tokens, D] T, any strides; if BITS, quantised pages
 //   receipt        never read: it orders this kernel after the write of the pages
 //   outputs        [queries, heads, splits, D] float, left unwritten for an empty split
 //   maxima, sums   [queries, heads, splits] float
@@ -16,6 +16,7 @@
 // outputs into it one after another, with a barrier after each.
 
 #include "paged.h"
+#include "quantised.h"
 
 METAL_FUNC float column_max(float x) {
   x = max(x, simd_shuffle_xor(x, ushort(2)));
@@ -71,11 +72,14 @@ const int64_t query_at = own_query * queries_strides[0] + own_head * queries_str
 for (int dim = own_dim; dim < D; dim += 16) {
   stage[dim * ROWS + own_row] = owns_row ? float(queries[query_at + dim * queries_strides[2]]) : 0.0f;
 }
+if (BITS > 0) {
+  rotate_query<15, D / 16>(stage + own_dim * ROWS + own_row, 16 * ROWS, thread_index_in_simdgroup);
+}
 threadgroup_barrier(mem_flags::mem_threadgroup);
 
-const Pages<T> key_pages = head_pages(keys, keys_strides, kv_head);
-const Pages<T> value_pages = head_pages(values, values_strides, kv_head);
-const Scoring scoring = read_scoring(settings);
+const auto key_pages = head_pages<D, BITS>(keys, keys_strides, kv_head);
+const auto value_pages = head_pages<D, BITS>(values, values_strides, kv_head);
+const Scoring scoring = read_scoring(settings, BITS > 0 ? float(D) : 1.0f);
 float2 maximum = float2(LOWEST), sum = float2(0.0f);
 float2 output[D / 8];
 UNROLL for (int i = 0; i < D / 8; i++) {
@@ -83,7 +87,7 @@ UNROLL for (int i = 0; i < D / 8; i++) {
 }
 
 for (int position = int(begin) + simd * TILE_KEYS; position < end; position += GROUPS * TILE_KEYS) {
-  const Run run = find_run(table, span, keys_shape[2], position, end);
+  const Run run = find_run(table, span, BITS > 0 ? PAGE_TOKENS : keys_shape[2], position, end);
 
   // A sum runs over its terms in any order, so each lane takes four dims that lie together.
   float2 products = float2(0.0f);

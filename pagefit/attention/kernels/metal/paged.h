@@ -42,7 +42,8 @@ struct Pages {
   int64_t page_stride, token_stride, dim_stride;
 };
 
-template <typename T>
+// The pool's type chooses between this and the loader of quantised.h.
+template <int D, int BITS, typename T>
 METAL_FUNC Pages<T> head_pages(const device T* pool, const constant int64_t* strides, int head) {
   return Pages<T>{pool + head * strides[1], strides[0], strides[2], strides[3]};
 }
@@ -67,8 +68,9 @@ struct Scoring {
   int behind, ahead;
 };
 
-METAL_FUNC Scoring read_scoring(const device float* settings) {
-  return Scoring{settings[0], settings[1], int(settings[2]), int(settings[3])};
+// A query times a key is `gain` times too small.
+METAL_FUNC Scoring read_scoring(const device float* settings, float gain) {
+  return Scoring{settings[0] * gain, settings[1], int(settings[2]), int(settings[3])};
 }
 
 // `distance` is the query's position less the key's.

@@ -1,7 +1,7 @@
 // Fused prefill: an online softmax over tiles of keys, on SIMD-group matrices.
 //
 //   queries        [queries, heads, D] T, any strides
-//   keys, values   [pages, kv_heads, page_tokens, D] T, any strides
+//   keys, values   [pages, kv_heads, page_tokens, D] T, any strides; if BITS, quantised pages
 //   receipt        never read: it orders this kernel after the write of the pages
 //   sinks          [heads] float, minus infinity for none; read only if FINAL
 //   outputs        [queries, heads, splits, D] O: attention if FINAL, or else FP32 partials
@@ -16,6 +16,7 @@
 // load, when every SIMD group has finished reading the buffer, and one after.
 
 #include "paged.h"
+#include "quantised.h"
 
 template <typename T>
 METAL_FUNC float2 read_pair(const threadgroup T* p) {
@@ -23,8 +24,8 @@ METAL_FUNC float2 read_pair(const threadgroup T* p) {
 }
 
 // Copies a run's first KEYS rows to target[row * row_stride + dim * dim_stride].
-template <typename T, int KEYS, int D>
-METAL_FUNC void stage(threadgroup T* target, int row_stride, int dim_stride, Pages<T> pages, Run run, int own) {
+template <typename T, int KEYS, int D, typename Loader>
+METAL_FUNC void stage(threadgroup T* target, int row_stride, int dim_stride, Loader pages, Run run, int own) {
   UNROLL for (int at = 0; at < KEYS * D / 4; at += 128) {
     const int row = (at + own) / (D / 4), dim = (at + own) % (D / 4) * 4;
     const float4 four = load_four(pages, run, row, dim);
@@ -58,7 +59,7 @@ const int tile_row = int(simdgroup_index_in_threadgroup) * 8 + m, row = first_ro
 const int query = row / group, head = kv_head * group + row % group;
 
 // Tiles that none of these rows can see are skipped.
-const Scoring scoring = read_scoring(settings);
+const Scoring scoring = read_scoring(settings, BITS > 0 ? float(D) : 1.0f);
 const int first_query = span.query_position + first_row / group;
 const int last_query = span.query_position + (min(first_row + ROWS, rows) - 1) / group;
 const int split_begin = span.key_start + int(place.y) * span.split_keys;
@@ -71,9 +72,12 @@ for (int dim = n / 2; dim < D; dim += 4) {
   query_tile[tile_row * DIMS_STRIDE + dim] =
       row < rows ? queries[query_at + dim * queries_strides[2]] : static_cast<T>(0.0f);
 }
+if (BITS > 0) {
+  rotate_query<9, D / 4>(query_tile + tile_row * DIMS_STRIDE + n / 2, 4, thread_index_in_simdgroup);
+}
 
-const Pages<T> key_pages = head_pages(keys, keys_strides, kv_head);
-const Pages<T> value_pages = head_pages(values, values_strides, kv_head);
+const auto key_pages = head_pages<D, BITS>(keys, keys_strides, kv_head);
+const auto value_pages = head_pages<D, BITS>(values, values_strides, kv_head);
 float maximum = LOWEST, sum = 0.0f;
 float2 output[D / 8];
 UNROLL for (int d = 0; d < D / 8; d++) {
@@ -81,7 +85,7 @@ UNROLL for (int d = 0; d < D / 8; d++) {
 }
 
 for (int position = begin; position < end; position += KEYS) {
-  const Run run = find_run(table, span, keys_shape[2], position, end);
+  const Run run = find_run(table, span, BITS > 0 ? PAGE_TOKENS : keys_shape[2], position, end);
   threadgroup_barrier(mem_flags::mem_threadgroup);
   stage<T, KEYS, D>(tile, 1, KEYS_STRIDE, key_pages, run, own);
   threadgroup_barrier(mem_flags::mem_threadgroup);

@@ -1,0 +1,125 @@
+// The loader for quantised pages, whose format is in quantised.py. It needs paged.cuh and mma.cuh.
+
+// The Hadamard transform, divided by its size so that nothing overflows. It mixes each aligned
+// LANES lanes, and each aligned HELD of their elements. All lanes of the warp must call it.
+template <int LANES, int HELD, int N>
+DEVICE void rotate_dims(float (&x)[N]) {
+  UNROLL for (int step = 1; step < LANES; step *= 2) {
+    const float own = threadIdx.x & step ? -0.5f : 0.5f;
+    UNROLL for (int i = 0; i < N; i++) x[i] = own * x[i] + 0.5f * __shfl_xor_sync(ALL_LANES, x[i], step);
+  }
+  UNROLL for (int step = 1; step < HELD; step *= 2) {
+    UNROLL for (int i = 0; i < N; i++) {
+      if (i & step) continue;
+      const float a = 0.5f * x[i], b = 0.5f * x[i | step];
+      x[i] = a + b;
+      x[i | step] = a - b;
+    }
+  }
+}
+
+// One head of [pages, kv_heads, page_words]. Rows past a run's count have a scale of zero, and so
+// read as zero whatever their slots hold.
+template <typename T, int D, int BITS>
+struct QuantisedPages {
+  static constexpr int PER_WORD = 32 / BITS, WORDS = D / PER_WORD;
+  static constexpr unsigned ZERO = 1 << (BITS - 1), MASK = 2 * ZERO - 1;
+  static constexpr float GAIN = D;  // a rotated query times a rotated key is this much too small
+
+  const unsigned* data;
+  long long page_stride;
+
+  template <typename Strides>
+  DEVICE QuantisedPages(const unsigned* pool, const Strides& strides, int head)
+      : data(pool + head * strides[1]), page_stride(strides[0]) {}
+
+  DEVICE bool wide() const { return true; }
+
+  DEVICE float scale(const Run& run, int row) const {
+    const unsigned* source = data + run.page * page_stride + PAGE_TOKENS * WORDS + run.slot + row;
+    return __uint_as_float(row < run.count ? __ldg(source) : 0u);
+  }
+
+  // What one unit of a row's codes is worth. Apart from `scale`, so that its load is not awaited.
+  static DEVICE float step(float scale) { return scale * (1.0f / ZERO); }
+
+  // N words of a row's codes, from a multiple of N.
+  template <int N>
+  DEVICE void words(unsigned (&target)[N], const Run& run, int row, int first) const {
+    const unsigned* source = data + run.page * page_stride + (run.slot + row) * WORDS + first;
+    if constexpr (N == 4) {
+      const uint4 four = __ldg(reinterpret_cast<const uint4*>(source));
+      target[0] = four.x, target[1] = four.y, target[2] = four.z, target[3] = four.w;
+    } else if constexpr (N == 2) {
+      const uint2 two = __ldg(reinterpret_cast<const uint2*>(source));
+      target[0] = two.x, target[1] = two.y;
+    } else {
+      target[0] = __ldg(source);
+    }
+  }
+
+  // A word's i-th code, less ZERO. Converting an integer is slow, so the code is left where it is
+  // and given the exponent under which its lowest bit is worth one.
+  static DEVICE float code(unsigned word, int i) {
+    const int at = BITS * i % 16;
+    const unsigned exponent = (127 + 23 - at) << 23, bits = (word >> BITS * i / 16 * 16) & (MASK << at);
+    return __uint_as_float(exponent | bits) - (__uint_as_float(exponent) + ZERO);
+  }
+
+  // The same for the lowest code of each half of a word, as two bfloat16.
+  static DEVICE unsigned code_pair(unsigned word) {
+    constexpr unsigned BOTH = 0x10001, BASE = 0x4300 * BOTH;  // 128, where seven bits are worth one each
+    const unsigned raised = (word & (MASK & 0x7f) * BOTH) | BASE;
+    // An eighth bit does not fit, so it chooses between taking away 128 and 256.
+    const unsigned excess = BITS == 8 ? (~word & ZERO * BOTH) | BASE : ZERO * BOTH | BASE;
+    const __nv_bfloat162 pair = __hsub2(reinterpret_cast<const __nv_bfloat162&>(raised),
+                                        reinterpret_cast<const __nv_bfloat162&>(excess));
+    return reinterpret_cast<const unsigned&>(pair);
+  }
+
+  DEVICE float element(const Run& run, int row, int dim) const {
+    unsigned word[1];
+    words(word, run, row, dim / PER_WORD);
+    return code(word[0], dim % PER_WORD) * step(scale(run, row));
+  }
+
+  // Eight dims from COUNT rows that lie DOWN apart, into shared memory STEP elements apart.
+  template <int COUNT, int DOWN, int STEP>
+  DEVICE void stage(T* target, const Run& run, int row, int dim, bool) const {
+    unsigned held[COUNT][8 / PER_WORD];
+    float scales[COUNT];
+    UNROLL for (int i = 0; i < COUNT; i++) {
+      words(held[i], run, row + i * DOWN, dim / PER_WORD);
+      scales[i] = scale(run, row + i * DOWN);
+    }
+    UNROLL for (int i = 0; i < COUNT; i++) {
+      float x[8];
+      UNROLL for (int j = 0; j < 8; j++) x[j] = code(held[i][j / PER_WORD], j % PER_WORD) * step(scales[i]);
+      store_eight(target + i * STEP, x);
+    }
+  }
+
+  // Eight dims of a query, rotated as the keys were. D / 8 neighbouring lanes share the query.
+  static DEVICE void stage_query(T* target, const Pages<T>& queries, const Run& one, int dim) {
+    float x[8];
+    UNROLL for (int j = 0; j < 8; j++) x[j] = queries.element(one, 0, dim + j);
+    rotate_dims<D / 8, 8>(x);
+    store_eight(target, x);
+  }
+
+  static DEVICE void store_eight(T* target, const float (&x)[8]) {
+    *reinterpret_cast<uint4*>(target) = {Mma<T>::pack(x[0], x[1]), Mma<T>::pack(x[2], x[3]),
+                                         Mma<T>::pack(x[4], x[5]), Mma<T>::pack(x[6], x[7])};
+  }
+};
+
+// BITS is zero for unquantised pages.
+template <typename T, int D, int BITS>
+struct Format {
+  using Loader = QuantisedPages<T, D, BITS>;
+};
+
+template <typename T, int D>
+struct Format<T, D, 0> {
+  using Loader = Pages<T>;
+};
