@@ -43,7 +43,8 @@ struct QuantisedPages {
   // What one unit of a row's codes is worth. Apart from `scale`, so that its load is not awaited.
   static DEVICE float step(float scale) { return scale * (1.0f / ZERO); }
 
-  // N words of a row's codes, from a multiple of N.
+  // N words of a row's codes, from a multiple of N. They are read even past the run's count, so
+  // the row must lie within the page.
   template <int N>
   DEVICE void words(unsigned (&target)[N], const Run& run, int row, int first) const {
     const unsigned* source = data + run.page * page_stride + (run.slot + row) * WORDS + first;
@@ -83,14 +84,15 @@ struct QuantisedPages {
     return code(word[0], dim % PER_WORD) * step(scale(run, row));
   }
 
-  // Eight dims from COUNT rows that lie DOWN apart, into shared memory STEP elements apart.
+  // Eight dims from COUNT rows of a page, DOWN apart, into shared memory STEP elements apart.
   template <int COUNT, int DOWN, int STEP>
   DEVICE void stage(T* target, const Run& run, int row, int dim, bool) const {
+    const Run page = {run.page, 0, run.count};  // only an empty run starts anywhere else
     unsigned held[COUNT][8 / PER_WORD];
     float scales[COUNT];
     UNROLL for (int i = 0; i < COUNT; i++) {
-      words(held[i], run, row + i * DOWN, dim / PER_WORD);
-      scales[i] = scale(run, row + i * DOWN);
+      words(held[i], page, row + i * DOWN, dim / PER_WORD);
+      scales[i] = scale(page, row + i * DOWN);
     }
     UNROLL for (int i = 0; i < COUNT; i++) {
       float x[8];
