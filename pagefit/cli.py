@@ -14,6 +14,21 @@ from pagefit.errors import StartupError
 
 _INTERRUPTED = 130  # what a shell reports for Ctrl-C
 
+_NO_DRAFTS = "Leave it out: there is no speculative decoding, which changes speed and not replies."
+# The flags of mlx_lm.server that have no meaning here, each with what takes its place.
+_REPLACED = {
+    "--draft-model": _NO_DRAFTS,
+    "--num-draft-tokens": _NO_DRAFTS,
+    "--use-default-chat-template": "The model's own is used. For another, give --chat-template.",
+    "--prompt-concurrency": "Prompts share the tokens of a step: set --prefill-step-size.",
+    "--prompt-cache-size": "The cache holds pages, not prompts: set --prompt-cache-bytes.",
+    "--kv-group-size": "Give --kv-bits alone: the group size is fixed.",
+    "--quantized-kv-start": "Give --kv-bits alone: it applies from the first token.",
+    "--pipeline": "Leave it out: layers are not split into stages.",
+}
+
+log = logging.getLogger(__name__)
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
@@ -73,6 +88,8 @@ def build_parser() -> argparse.ArgumentParser:
 def _serve(parsed: argparse.Namespace) -> int:
     settings = read_settings(parsed)
     _set_up_logging(settings.log_level)
+    if parsed.trust_remote_code:
+        log.warning("--trust-remote-code has no effect: no code from a checkpoint is run.")
     prepare()
     from pagefit.server.run import serve
 
@@ -115,10 +132,15 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = sys.argv[1:] if args is None else args
+        if self._subparsers and words and words[0].startswith("--api-key"):
+            self.error("--api-key goes after the command")  # or argparse would quote the key
         parsed, left_over = super().parse_known_args(args, namespace)
         for word in left_over:
             if word.startswith("-"):
                 flag = word.partition("=")[0]
+                if flag in _REPLACED:
+                    raise StartupError(f"mlx_lm.server's {flag} is not taken. {_REPLACED[flag]}")
                 known = [name for name in self._option_string_actions if name.startswith("--")]
                 raise StartupError(f"The flag {flag} is unknown. {suggestion(flag, known)}")
         return parsed, left_over
@@ -146,6 +168,8 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
             options["action"] = "append"
             options["help"] += " May be repeated."
         parser.add_argument(_flag(setting), **options)
+    # Many of mlx_lm.server's command lines give this permission, which no model here needs.
+    parser.add_argument("--trust-remote-code", action="store_true", help=argparse.SUPPRESS)
 
 
 def read_settings(parsed: argparse.Namespace) -> Settings:

@@ -1,6 +1,5 @@
 """The server's settings. Each field of `Settings` is a flag, a variable and a key of the file."""
 
-import codecs
 import dataclasses
 import difflib
 import os
@@ -8,14 +7,12 @@ import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, get_args
 
 from pydantic import (
-    BeforeValidator,
-    Field,
     PlainValidator,
-    StringConstraints,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
 )
@@ -28,7 +25,28 @@ from pydantic_settings import (
 
 from pagefit.engine.options import EngineOptions, RouteChoice
 from pagefit.errors import StartupError
-from pagefit.sizes import Budget, parse_amount
+from pagefit.sizes import Budget
+from pagefit.values import (
+    Bits,
+    CacheSize,
+    Count,
+    CountOrZero,
+    Dtype,
+    Hosts,
+    JsonObject,
+    Key,
+    LogLevel,
+    Origins,
+    Penalty,
+    Port,
+    Share,
+    Size,
+    Temperature,
+    Template,
+    Text,
+    Texts,
+    decode_text,
+)
 
 VARIABLE_PREFIX = "PAGEFIT_"
 
@@ -41,39 +59,6 @@ class Given:
     origin: str
 
 
-def _refuse_boolean(value: object) -> object:
-    if isinstance(value, bool):  # which Python would take for 0 or 1
-        raise ValueError("it should be a number")
-    return value
-
-
-def _parse_bits(value: object) -> int:
-    if str(value).strip() not in ("4", "8"):
-        raise ValueError("it should be 8 or 4")
-    return int(str(value))
-
-
-def _lower_case(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
-
-
-def _split_at_commas(value: object) -> object:
-    if isinstance(value, str):
-        return [part for part in value.split(",") if part.strip()]
-    return value
-
-
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-Texts = Annotated[list[Text], BeforeValidator(_split_at_commas)]
-Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_boolean)]
-CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_refuse_boolean)]
-Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_refuse_boolean)]
-Size = Annotated[int, PlainValidator(parse_amount)]
-Bits = Annotated[int, PlainValidator(_parse_bits)]
-Dtype = Literal["float32", "float16", "bfloat16"]
-LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower_case)]
-
-
 class Settings(BaseSettings):
     """Arguments (the flags) beat variables, which beat the file. A bad one is a StartupError."""
 
@@ -81,14 +66,38 @@ class Settings(BaseSettings):
 
     model: Text = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A hub id or a folder of safetensors."""
+    adapter_path: Path | None = None
+    """A folder with a LoRA, DoRA or full fine-tune of the model, as mlx_lm.lora saves it."""
     config: Path | None = None
     """A TOML file of settings."""
     host: Text = "127.0.0.1"
     """The address to listen on."""
     port: Port = 8080
     """The port to listen on; 0 picks a free one."""
+    api_key: Key | None = None
+    """The key that every request must carry, except to /health."""
+    allowed_origins: Origins = []
+    """An origin whose web pages may use the server, such as `http://localhost:3000`, or `*`."""
+    allowed_hosts: Hosts = []
+    """A public name by which clients reach a server that has no key, such as `llm.example.com`."""
     served_model_name: Texts = []
     """One more name that requests may call the model by."""
+    chat_template: Template | None = None
+    """Jinja text, or a file of it, to use in place of the model's chat template."""
+    chat_template_args: JsonObject = {}
+    """Variables for the chat template as JSON, such as `{"enable_thinking": false}`."""
+    temp: Temperature | None = None
+    """The temperature of a request that gives none. By default the model's, or else 1."""
+    top_p: Share | None = None
+    """The `top_p` of a request that gives none. By default the model's, or else 1."""
+    top_k: CountOrZero | None = None
+    """The `top_k` of a request that gives none. By default the model's, or else 0, for all."""
+    min_p: Share | None = None
+    """The `min_p` of a request that gives none. By default the model's, or else 0."""
+    repetition_penalty: Penalty | None = None
+    """The `repetition_penalty` of a request that gives none. By default the model's, or else 1."""
+    max_tokens: Count | None = None
+    """The longest reply to a request that sets no limit. By default each route's own."""
     dtype: Dtype | None = None
     """The type to compute in. By default the checkpoint's on a GPU and float32 on CPU."""
     memory_budget: Annotated[Budget, PlainValidator(Budget.parse)] | None = None
@@ -96,7 +105,7 @@ class Settings(BaseSettings):
     device recommends."""
     prefix_cache: bool = EngineOptions.prefix_cache
     """Reuse what earlier prompts have computed."""
-    prompt_cache_bytes: Size | None = EngineOptions.prompt_cache_bytes
+    prompt_cache_bytes: CacheSize | None = EngineOptions.prompt_cache_bytes
     """The most of the pools that finished requests may keep. By default all that is unused."""
     long_context: bool = EngineOptions.long_context
     """Serve contexts beyond the KV pool by keeping their pages on disk."""
@@ -134,6 +143,13 @@ class Settings(BaseSettings):
         names = [field.name for field in dataclasses.fields(EngineOptions)]
         return EngineOptions(**{name: getattr(self, name) for name in names})
 
+    def sampling(self) -> dict[str, float]:
+        """The sampling defaults that were given, under the names that requests use."""
+        given = {"temperature": self.temp} | {
+            name: getattr(self, name) for name in ("top_p", "top_k", "min_p", "repetition_penalty")
+        }
+        return {name: value for name, value in given.items() if value is not None}
+
     @classmethod
     def settings_customise_sources(
         cls,
@@ -151,7 +167,9 @@ class Settings(BaseSettings):
 
     @field_validator("*", mode="wrap")
     @classmethod
-    def _blame_the_origin(cls, given: object, validate: ValidatorFunctionWrapHandler) -> object:
+    def _blame_the_origin(
+        cls, given: object, validate: ValidatorFunctionWrapHandler, info: ValidationInfo
+    ) -> object:
         if not isinstance(given, Given):
             return validate(given)
         try:
@@ -160,7 +178,8 @@ class Settings(BaseSettings):
             # Such as "Input should be a valid integer, unable to parse string as an integer".
             message = error.errors()[0]["msg"].partition(", unable to")[0]
             problem = re.sub(r"^.*?should", "it should", message)
-            raise StartupError(f"{given.origin} is {given.value!r}, but {problem}.") from None
+            shown = "set" if info.field_name == "api_key" else repr(given.value)
+            raise StartupError(f"{given.origin} is {shown}, but {problem}.") from None
 
 
 def choices(setting: str) -> tuple[str, ...]:
@@ -216,7 +235,7 @@ def _read_file(config: Given | Path | str | None) -> dict[str, Given]:
     given = config if isinstance(config, Given) else Given(config, "config")
     path = given.value
     try:
-        table = _parse_toml(Path(path).expanduser().read_bytes())
+        table = _parse_toml(decode_text(Path(path).expanduser().read_bytes()))
     except OSError as error:
         raise StartupError(f"Cannot read {path} ({given.origin}): {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -228,7 +247,7 @@ def _read_file(config: Given | Path | str | None) -> dict[str, Given]:
     values = {}
     for key, value in table.items():
         setting = key.replace("-", "_")
-        if isinstance(value, dict):
+        if isinstance(value, dict) and setting != "chat_template_args":
             raise StartupError(f"{path} has a table [{key}]. Settings go at the top, under none.")
         if setting not in known:
             raise StartupError(f"The key {key!r} in {path} is unknown. {suggestion(key, known)}")
@@ -238,14 +257,13 @@ def _read_file(config: Given | Path | str | None) -> dict[str, Given]:
     return values
 
 
-def _parse_toml(content: bytes) -> dict[str, Any]:
-    """TOML as editors save it: UTF-8 with or without a byte order mark, or UTF-16 with one."""
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    lines = re.split(r"\r\n?|\n", content.decode("utf-16" if is_utf16 else "utf-8-sig"))
+def _parse_toml(text: str) -> dict[str, Any]:
     try:
-        return tomllib.loads("\n".join(lines))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        if place := re.search(r"at line (\d+)", str(error)):
-            # Escaped, since the culprit may be a no-break space or a curly quote.
-            raise ValueError(f"{error} in {lines[int(place[1]) - 1][:80]!a}") from None
-        raise
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else None
+        if line is None or "key" in line.lower():  # which may be followed by a secret
+            raise
+        # Escaped, since the culprit may be a no-break space or a curly quote.
+        raise ValueError(f"{error} in {line[:80]!a}") from None

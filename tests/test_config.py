@@ -98,6 +98,52 @@ def test_the_file_is_read_however_an_editor_saved_it(load, mark, encoding, newli
     assert (settings.model, settings.port) == ("modèles/a", 1)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_is_text_or_a_file(load, encoding):
+    Path("chat.jinja").write_bytes("é\r\n{{ messages }}".encode(encoding))
+    for given in ("chat.jinja", "é\n{{ messages }}"):
+        assert load("--chat-template", given).chat_template == "é\n{{ messages }}"
+    assert load("--chat-template", "").chat_template is None
+
+
+def test_template_arguments_are_json_or_a_table(load):
+    for sources in (
+        {"PAGEFIT_CHAT_TEMPLATE_ARGS": '{"enable_thinking": false}'},
+        {"file": "[chat-template-args]\nenable_thinking = false"},
+    ):
+        assert load(**sources).chat_template_args == {"enable_thinking": False}
+
+
+def test_origins_are_written_as_a_browser_would(load):
+    flags = "--allowed-origins=HTTPS://A.example:443/, app://b", "--allowed-origins=http://c:8080"
+    assert load(*flags).allowed_origins == ["https://a.example", "app://b", "http://c:8080"]
+
+
+def test_the_key_is_read_but_never_shown(load):
+    settings = load(PAGEFIT_API_KEY="s3cret\n")
+    assert settings.api_key.get_secret_value() == "s3cret"
+    assert "s3cret" not in repr(settings)
+    with pytest.raises(StartupError, match="goes after the command"):
+        build_parser().parse_args(["--api-key", "s3cret", "serve"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "sources"),
+    [
+        (["--api-key", "s3cret\u2026"], {}),
+        (["--apikey=s3cret"], {}),
+        (["a/b", "--api_key", "s3cret"], {}),
+        ([], {"PAGEFIT_APIKEY": "s3cret"}),
+        ([], {"file": "api-key = s3cret"}),
+        ([], {"file": "api-key = ['s3cret']"}),
+    ],
+)
+def test_a_mistake_does_not_echo_the_key(load, flags, sources):
+    with pytest.raises(StartupError) as raised:
+        load(*flags, **sources)
+    assert "s3cret" not in str(raised.value)
+
+
 def test_empty_variables_count_as_unset(load):
     assert load(PAGEFIT_PORT="", PAGEFIT_CONFIG="", MLX_SDPA_BLOCKS="") == load()
 
@@ -148,6 +194,17 @@ def test_a_bad_number_of_splits_names_what_carried_it(load, value):
         ([], {"PAGEFIT_PORT": "http"}, "PAGEFIT_PORT is 'http', but it should be a valid integer."),
         ([], {"file": "contxt = 1"}, "'contxt' in a.toml is unknown. Did you mean max_context?"),
         ([], {"file": "config = 'b.toml'"}, "'config' in a.toml is unknown."),
+        (["--temp", "nan"], {}, "--temp is 'nan', but it should be a finite number."),
+        (["--top-p", "95"], {}, "--top-p is '95', but it should be less than or equal to 1."),
+        (["--allowed-origins", "a.example"], {}, "such as http://localhost:3000."),
+        (["--allowed-origins", "http://a.example/chat"], {}, "origins with no path"),
+        (["--allowed-hosts", "a.example:80"], {}, "no scheme or port"),
+        (["--api-key", ""], {}, "--api-key is set, but it should be text in ASCII, and not empty."),
+        (["--chat-template", "chatml"], {}, "Jinja text or a file of it (No such file"),
+        (["--chat-template", "a.toml"], {"file": ""}, "holds a Jinja template and nothing else"),
+        (["--chat-template-args", "{a: 1}"], {}, "it should be a JSON object, such as"),
+        (["--prompt-cache-bytes", "0"], {}, "use --no-prefix-cache."),
+        (["--prompt-cache-size=4"], {}, "set --prompt-cache-bytes."),
         ([], {"file": "port = true"}, "port in a.toml is True, but it should be a number."),
         ([], {"file": "model = 7"}, "model in a.toml is 7, but"),
         ([], {"file": "max-queue = 1\nmax_queue = 2"}, "a.toml sets max_queue twice"),

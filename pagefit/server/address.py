@@ -3,10 +3,13 @@
 import errno
 import ipaddress
 import json
+import logging
 import shlex
 import socket
 
 from pagefit.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 
 def claim_port(host: str, port: int) -> socket.socket:
@@ -40,7 +43,7 @@ def open_port(claimed: socket.socket) -> None:
         raise _cannot_listen(host, port, error) from None
 
 
-def announcement(host: str, port: int, model_name: str, *, chat: bool) -> str:
+def announcement(host: str, port: int, model_name: str, *, chat: bool, keyed: bool = False) -> str:
     """The URL, and a command that tries it. `host` is the address that was bound."""
     address = ipaddress.ip_address(host)
     url = _url(host, port)
@@ -55,7 +58,17 @@ def announcement(host: str, port: int, model_name: str, *, chat: bool) -> str:
         body["prompt"] = "Once upon a time"
     route = f"{reachable}/v1/{'chat/' if chat else ''}completions"
     curl = ["curl", route, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
-    return f"Serving {model_name} at {url}\n{shlex.join(curl)}"
+    key = ' -H "Authorization: Bearer $PAGEFIT_API_KEY"' if keyed else ""
+    return f"Serving {model_name} at {url}\n{shlex.join(curl)}{key}"
+
+
+def warn_if_open_to_all(host: str, *, keyed: bool) -> None:
+    """`host` is the address that was bound."""
+    if not (keyed or ipaddress.ip_address(host).is_loopback):
+        log.warning(
+            "Listening on %s with no --api-key: anyone who can reach the port can use the model.",
+            host,
+        )
 
 
 def _url(host: str, port: int) -> str:

@@ -6,11 +6,10 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from pagefit.server.endpoint import error_response
+from pagefit.server.error_shapes import error_at
 from pagefit.server.errors import ApiError, shorten
 from pagefit.server.metrics import CONTENT_TYPE
 from pagefit.server.openai.routes import add_openai_routes
-from pagefit.server.openai.wire import error_body
 from pagefit.server.service import Service
 
 
@@ -47,7 +46,7 @@ async def _answer_error(request: Request, exception: Exception) -> Response:
             error = ApiError(message, None, "unknown_url", 404)
         case _:
             error = ApiError("The server failed. Its log has the cause.", status=500)
-    return error_response(error, error_body(error))
+    return error_at(request.scope["path"], error)
 
 
 def _way_to_a_route(request: Request) -> str:

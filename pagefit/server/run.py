@@ -19,9 +19,12 @@ from pagefit.models.checkpoint import Checkpoint, open_checkpoint
 from pagefit.models.loader import load_model
 from pagefit.models.paged import PagedModel
 from pagefit.models.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, stand_in_tokenizer
-from pagefit.server.address import announcement, claim_port, open_port
+from pagefit.server.access import Access, Guard
+from pagefit.server.address import announcement, claim_port, open_port, warn_if_open_to_all
 from pagefit.server.app import create_app
+from pagefit.server.defaults import Defaults
 from pagefit.server.errors import unavailable
+from pagefit.server.generation_config import default_sampling
 from pagefit.server.served_model import ServedModel
 from pagefit.server.service import Service
 
@@ -40,9 +43,13 @@ def serve(settings: Settings, load: Callable[..., PagedModel] = load_model) -> i
     """
     _on_exit_signals(_exit_at_once)
     with claim_port(settings.host, settings.port) as port:
-        checkpoint = open_checkpoint(settings.model, weights=not settings.random_weights)
+        checkpoint = open_checkpoint(
+            settings.model, weights=not settings.random_weights, adapter_path=settings.adapter_path
+        )
         tokenizer = _tokenizer(checkpoint, settings.random_weights)
-        template = load_chat_template(tokenizer)
+        template = load_chat_template(tokenizer, settings.chat_template)
+        sampling = default_sampling(checkpoint.generation_config, settings.sampling())
+        defaults = Defaults(sampling, settings.max_tokens, settings.chat_template_args)
         engine = Engine(
             partial(load, checkpoint, dtype=settings.dtype, random_weights=settings.random_weights),
             settings.engine_options(),
@@ -52,27 +59,33 @@ def serve(settings: Settings, load: Callable[..., PagedModel] = load_model) -> i
             names = tuple(dict.fromkeys([settings.model, *settings.served_model_name]))
             eos = checkpoint.stop_tokens.union([] if tokenizer.eos is None else [tokenizer.eos])
             vocab_size = checkpoint.geometry.vocab_size
-            model = ServedModel(names, tokenizer, template, eos, vocab_size, engine.max_context)
-            asyncio.run(_serve_http(engine, model, port))
+            model = ServedModel(
+                names, tokenizer, template, eos, vocab_size, engine.max_context, defaults=defaults
+            )
+            asyncio.run(_serve_http(engine, model, _access(settings), port))
         finally:
             _on_exit_signals(_exit_at_once)
             engine.stop()
     return 1 if engine.failure else 0
 
 
-async def _serve_http(engine: Engine, model: ServedModel, port: socket.socket) -> None:
-    server = _HttpServer(Service(engine, model))
+async def _serve_http(
+    engine: Engine, model: ServedModel, access: Access, port: socket.socket
+) -> None:
+    server = _HttpServer(Service(engine, model), access)
     _on_exit_signals(server.handle_exit)
     open_port(port)
     host, number = port.getsockname()[:2]
-    print(announcement(host, number, model.names[0], chat=model.template is not None), flush=True)
+    chat, keyed = model.template is not None, access.api_key is not None
+    warn_if_open_to_all(host, keyed=keyed)
+    print(announcement(host, number, model.names[0], chat=chat, keyed=keyed), flush=True)
     await server.serve([port])
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, access: Access) -> None:
         config = uvicorn.Config(
-            create_app(service),
+            Guard(create_app(service), access),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -116,6 +129,12 @@ class _HttpServer(uvicorn.Server):
                 for connection in list(self.server_state.connections):
                     connection.transport.abort()
             await asyncio.sleep(0.1)
+
+
+def _access(settings: Settings) -> Access:
+    key = settings.api_key.get_secret_value() if settings.api_key else None
+    own_names = settings.host.lower(), socket.gethostname().lower()
+    return Access(key, tuple(settings.allowed_origins), (*settings.allowed_hosts, *own_names))
 
 
 def _tokenizer(checkpoint: Checkpoint, random_weights: bool) -> Tokenizer:

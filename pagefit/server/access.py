@@ -1,0 +1,157 @@
+"""Who may use the server: the key, and the pages that a browser may call it from.
+
+CORS alone would not do. A browser sends a form post from any page without asking first, and takes
+a page whose name has been pointed at this machine (DNS rebinding) for one of the server's own.
+"""
+
+import hashlib
+import hmac
+import ipaddress
+import logging
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pagefit.server.error_shapes import error_at
+from pagefit.server.errors import ApiError, shorten
+
+_OPEN_PATH = "/health"
+# No stranger can register a name under these.
+_PRIVATE_DOMAINS = ("localhost", "local", "internal", "home.arpa", "lan", "localdomain", "svc")
+_PREFLIGHT_KEPT_S = 600
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Access:
+    """Origins and hosts are patterns in lower case, in which `*` stands for any text."""
+
+    api_key: str | None = field(default=None, repr=False)
+    origins: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+
+    def allows_origin(self, origin: str) -> bool:
+        return _matches(origin.lower(), self.origins)
+
+    def page_refusal(self, method: str, headers: Headers) -> ApiError | None:
+        origin = headers.get("origin")
+        if origin is not None and self.allows_origin(origin):
+            return None
+        if _is_from_another_origin(method, headers):
+            named = shorten(origin or "another origin")
+            message = f"Pages of {named} may not use this server. Add them to --allowed-origins."
+            return ApiError(message, code="origin_not_allowed", status=403)
+        # A rebound page lacks the key, so with one the server may go by any name.
+        if self.api_key is None and not self._answers_to(host := _name(headers.get("host", ""))):
+            message = (
+                f"This server does not answer to the name {shorten(host)}. "
+                "Add it to --allowed-hosts, or set --api-key."
+            )
+            return ApiError(message, code="host_not_allowed", status=403)
+        return None
+
+    def key_refusal(self, path: str, headers: Headers) -> ApiError | None:
+        if self.api_key is None or path == _OPEN_PATH:
+            return None
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = [
+            token.strip() if scheme.lower() == "bearer" else "",
+            headers.get("x-api-key", ""),
+        ]
+        if any(hmac.compare_digest(_digest(key), _digest(self.api_key)) for key in offered):
+            return None
+        problem = "The API key is wrong." if any(offered) else "This server needs an API key."
+        message = f"{problem} Send it as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'."
+        return ApiError(message, None, "invalid_api_key", 401, {"WWW-Authenticate": "Bearer"})
+
+    def _answers_to(self, name: str) -> bool:
+        """Any name but one that a stranger's DNS could hold."""
+        return (
+            "." not in name  # localhost, a machine on the LAN, a container
+            or _is_address(name)
+            or f".{name.removesuffix('.')}".endswith(tuple(f".{d}" for d in _PRIVATE_DOMAINS))
+            or _matches(name.removesuffix("."), self.hosts)
+        )
+
+
+class Guard:
+    """Wraps the whole application, so that a page can read even a 500."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        origin = headers.get("origin")
+
+        async def send_readably(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                reply = MutableHeaders(scope=message)
+                reply.add_vary_header("Origin")
+                if origin is not None and self._access.allows_origin(origin):
+                    reply["access-control-allow-origin"] = origin
+                    reply["access-control-expose-headers"] = "*"
+            await send(message)
+
+        answer = self._answer(scope["method"], scope["path"], headers) or self._app
+        await answer(scope, receive, send_readably if self._access.origins else send)
+
+    def _answer(self, method: str, path: str, headers: Headers) -> Response | None:
+        """None leaves the request to the application."""
+        refusal = self._access.page_refusal(method, headers)
+        if not refusal and method == "OPTIONS" and "access-control-request-method" in headers:
+            return _preflight(headers)  # which a browser sends without the key
+        if refusal := refusal or self._access.key_refusal(path, headers):
+            # A browser hides a refusal's text from its page, so the log is where it is read.
+            log.info("Answered %d (%s): %a", refusal.status, refusal.code, refusal.message)
+            return error_at(path, refusal)
+        return None
+
+
+def _preflight(headers: Headers) -> Response:
+    allowed = {
+        "access-control-allow-methods": "GET, HEAD, POST",
+        "access-control-allow-headers": headers.get("access-control-request-headers", ""),
+        "access-control-allow-private-network": "true",
+        "access-control-max-age": str(_PREFLIGHT_KEPT_S),
+    }
+    return Response(status_code=204, headers=allowed)
+
+
+def _is_from_another_origin(method: str, headers: Headers) -> bool:
+    origin, site = headers.get("origin"), headers.get("sec-fetch-site")
+    if site == "same-origin":  # no page can set this, and it outlasts a proxy that rewrites Host
+        return False
+    if origin is None:  # a link or an image, whose reply the page cannot read, or no browser
+        return site in ("cross-site", "same-site") and method not in ("GET", "HEAD")
+    # The scheme does not count: a proxy may have taken TLS off.
+    return origin.lower().partition("://")[2] != headers.get("host", "").lower()
+
+
+def _name(host: str) -> str:
+    return re.sub(r":\d*$", "", host.lower()).strip("[]")
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _matches(text: str, patterns: Iterable[str]) -> bool:
+    # An IPv6 address has brackets, which fnmatch would read as a set.
+    return any(fnmatchcase(text, pattern.replace("[", "[[]")) for pattern in patterns)
+
+
+def _digest(key: str) -> bytes:
+    """Digests are all of one length, so comparing them does not give away the key's."""
+    return hashlib.sha256(key.encode()).digest()
