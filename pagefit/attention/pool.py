@@ -41,7 +41,7 @@ class PagedKV:
 
     keys: mx.array
     values: mx.array
-    quantiser: Quantiser | None = None
+    quantiser: Quantiser | None = field(default=None, kw_only=True)
     # MLX does not know of a kernel's write, so every reader takes the writer's output as input.
     receipt: mx.array = field(default_factory=lambda: mx.array([0] * 8, mx.int32))
 
@@ -52,7 +52,7 @@ class PagedKV:
         quantiser = None if bits is None else Quantiser(bits, head_dim)
         page = (quantiser.page_words,) if quantiser else (PAGE_TOKENS, head_dim)
         shape, stored = (pages, kv_heads, *page), mx.uint32 if quantiser else dtype
-        kv = cls(mx.zeros(shape, stored), mx.zeros(shape, stored), quantiser)
+        kv = cls(mx.zeros(shape, stored), mx.zeros(shape, stored), quantiser=quantiser)
         mx.eval(kv.arrays)
         return kv
 
@@ -64,7 +64,7 @@ class PagedKV:
     def with_arrays(self, arrays: Sequence[mx.array]) -> "PagedKV":
         """The same format over other storage, of any number of pages."""
         keys, values = arrays
-        return PagedKV(keys, values, self.quantiser)
+        return PagedKV(keys, values, quantiser=self.quantiser)
 
     @property
     def kv_heads(self) -> int:

@@ -137,7 +137,8 @@ class _Sample:
         """As quantised keys are. Twice over, this divides the rows by the size of a block."""
         size = self.kv.quantiser.block if self.kv.quantiser else 1
         signs = [[(-1) ** (i & j).bit_count() for i in range(size)] for j in range(size)]
-        return (rows.reshape(-1, size) @ np.array(signs) / size).reshape(rows.shape)
+        blocks: NDArray[np.float64] = rows.reshape(-1, size) @ np.array(signs) / size
+        return blocks.reshape(rows.shape)
 
     def held(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The keys and values that attention is to use: as given, or as quantising left them."""

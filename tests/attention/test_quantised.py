@@ -1,7 +1,7 @@
 """Quantised pages: the format, and each route against float64 on what the pages hold.
 
 The pages that routes read are packed here in NumPy, so a fault of the write shows in its own tests
-alone. Each kernel is built for three shapes only, since a build takes seconds on CUDA.
+alone. Each kernel is built for few shapes, since a build takes seconds on CUDA.
 """
 
 from dataclasses import replace
@@ -110,7 +110,7 @@ def attend(route, problem, kv, spans, gpu, scoring=None):
 
 
 def draw(route, dim, dtype):
-    """Seven heads to a KV head, and lengths that end inside a tile. The fused kernel splits them."""
+    """Seven heads to a KV head. Both lengths end inside a tile, and the first is split."""
     lengths = [(1, 290), (3, 37)] if route == "decode" else [(9, 290), (20, 37)]
     return Problem.random(lengths, heads=14, kv_heads=2, dim=dim, dtype=dtype)
 
