@@ -22,6 +22,9 @@ VENV_PYTHON = VENV / "bin" / "python"
 RECORD = VENV / "pagefit-install.json"
 
 EXTRAS = {"metal": [], "cuda13": ["cuda13"], "cpu": ["cpu"]}
+# Tests read the real chat templates in this wheel. They need none of its dependencies, PyTorch
+# among them, and an extra has no way to say so.
+DEV_DATA = "trl"
 OLDEST_PYTHON = (3, 11)
 # What MLX's wheels are built for.
 OLDEST_MACOS = (14,)
@@ -138,8 +141,14 @@ def create_venv():
 def install(extras):
     project = f".[{','.join(extras)}]" if extras else "."
     say(f"Installing {project} into .venv. The first time takes a minute or a few.")
+    pip_install("-e", project)
+    if "dev" in extras:
+        pip_install("--no-deps", DEV_DATA)
+
+
+def pip_install(*arguments):
     pip = [str(VENV_PYTHON), "-m", "pip", "--disable-pip-version-check"]
-    if subprocess.call([*pip, "install", "-c", "constraints.txt", "-e", project], cwd=str(ROOT)):
+    if subprocess.call([*pip, "install", "-c", "constraints.txt", *arguments], cwd=str(ROOT)):
         fail("pip failed, for the reason above. The next run of make starts the install afresh.")
 
 

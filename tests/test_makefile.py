@@ -94,6 +94,15 @@ def test_it_installs_again_only_when_more_is_wanted(installs):
     assert installs[2:] == [["cpu", "dev"]]
 
 
+def test_only_developers_get_the_templates_wheel_and_never_its_dependencies(monkeypatch):
+    calls = []
+    monkeypatch.setattr(environment, "pip_install", lambda *arguments: calls.append(arguments))
+    environment.install(["cpu"])
+    environment.install(["cpu", "dev"])
+    assert calls == [("-e", ".[cpu]"), ("-e", ".[cpu,dev]"), ("--no-deps", "trl")]
+    assert "\ntrl==" in (ROOT / "constraints.txt").read_text()
+
+
 def test_another_back_end_gets_a_fresh_environment(installs):
     environment.update("cpu", dev=False)
     (environment.VENV / "libmlx.so").touch()

@@ -1,21 +1,33 @@
 """A conversation as the model expects to read it."""
 
+import inspect
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal, get_args
 
 from pagefit.errors import StartupError
+from pagefit.models.arrangements import arrangements, results_in_order
+from pagefit.models.conversation import Conversation, Effort, Message, Tool, ToolCall
+from pagefit.models.reply import END_THINK, THINK, ReplyForm
 from pagefit.models.tokenizer import Tokenizer
+from pagefit.models.tools import FORMATS, QWEN_JSON
+from pagefit.models.tools.described import describe_tools
+from pagefit.models.tools.format import ToolFormat
 
-_MARKER = re.compile(r"@message(\d+)@")
+Arguments = Mapping[str, Any]
+
+_MARKER = re.compile(r"@part(\d+)@")
+_HELLO = [Message("user", "Hello")]
+_EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 
 @dataclass(frozen=True)
-class Message:
-    role: Literal["system", "user", "assistant"]
-    content: str
+class ChatPrompt:
+    text: str  # with its start token, if it takes one
+    form: ReplyForm
+    unstable_tokens: int  # those that open the turn; once it is history they may differ
 
 
 class ConversationRejected(Exception):
@@ -23,51 +35,155 @@ class ConversationRejected(Exception):
 
 
 class ChatTemplate:
-    """A checkpoint's chat template, held to showing the model every message."""
+    """A checkpoint's chat template, held to showing the model every message, call and tool."""
 
     def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
         self._tokenizer = tokenizer
         self._source = source
+        self._thinks = "think>" in str(source or tokenizer.pretrained.chat_template)
 
     @cached_property
-    def opener_tokens(self) -> int:
-        """How many tokens open the assistant's turn. Once the turn is history they may differ:
-        Qwen3.5 then leaves out its `<think>`."""
-        hello = [Message("user", "Hello")]
+    def tool_format(self) -> ToolFormat | None:
+        """Found by having the template write a call. None if tools have to be described."""
+        call = Message("assistant", "", calls=[ToolCall("probe0001", "probe", {"key": "value"})])
+        messages = [*_HELLO, call, Message("tool", "done", call_id="probe0001")]
         try:
-            texts = self._apply(hello), self._apply(hello, opens_turn=False)
+            text = self._apply(messages, [Tool("probe"), Tool("never_called")], {})
+        except ConversationRejected:
+            return None
+        known = (candidate for candidate in FORMATS if candidate.signature in text)
+        return next(known, None) if "never_called" in text else None
+
+    @cached_property
+    def reserved_arguments(self) -> frozenset[str]:
+        """Names that would reach the renderer and not the template. One of them is the template."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        steps = (type(self._tokenizer.pretrained).apply_chat_template, render_jinja_template)
+        names = {name for step in steps for name in inspect.signature(step).parameters}
+        return frozenset(names | {"messages"})
+
+    def render(self, conversation: Conversation, defaults: Arguments | None = None) -> ChatPrompt:
+        """The prompt for the assistant's next turn. `defaults` are template arguments."""
+        arguments = {
+            **(defaults or {}),
+            **self._effort_arguments(conversation.reasoning_effort),
+            **conversation.template_arguments,
+        }
+        if reserved := sorted(self.reserved_arguments & arguments.keys()):
+            raise ConversationRejected(f"'{reserved[0]}' cannot be a template argument")
+        messages, tools = results_in_order(conversation.messages), conversation.offered_tools
+        if conversation.continues:
+            *messages, begun = messages
+        if self.tool_format is None and messages:
+            messages, tools = describe_tools(messages, tools), ()
+        text = self._apply_whole(messages, tools, arguments)
+        unstable_tokens = self._opener_tokens(arguments)
+        if conversation.continues:
+            text += (f"\n{END_THINK}\n\n" if _opens_reasoning(text) else "") + begun.content
+            unstable_tokens += self._count(begun.content)
+        return ChatPrompt(text, self._form(conversation, text), unstable_tokens)
+
+    def _form(self, conversation: Conversation, prompt: str) -> ReplyForm:
+        tools = {tool.name: tool for tool in conversation.offered_tools}
+        return ReplyForm(
+            reasoning=self._reasoning(conversation, prompt),
+            tool_format=(self.tool_format or QWEN_JSON) if tools else None,
+            tools=tools,
+            one_call_only=conversation.one_call_only,
+            text_is_json=conversation.answer_schema is not None,
+        )
+
+    def _reasoning(
+        self, conversation: Conversation, prompt: str
+    ) -> Literal["none", "possible", "open"]:
+        if conversation.continues or prompt.rstrip().endswith(END_THINK):
+            return "none"
+        if _opens_reasoning(prompt):
+            return "open"
+        # Models that never reason have the token too, and a grammar should not push them to it.
+        by_token = THINK in self._tokenizer.added_tokens and not conversation.is_constrained
+        return "possible" if self._thinks or by_token else "none"
+
+    def _effort_arguments(self, effort: Effort | None) -> Arguments:
+        """Most templates have only a switch. One with levels gets the nearest that it knows."""
+        if effort is None:
+            return {}
+        switch = {"enable_thinking": effort not in ("none", "minimal")}
+        wanted = _EFFORTS.index(effort)
+        # Of two levels that are equally near, the higher comes first.
+        for level in sorted(_EFFORTS, key=lambda e: abs(_EFFORTS.index(e) - wanted - 0.1)):
+            arguments = {**switch, "reasoning_effort": level}
+            try:
+                self._apply(_HELLO, (), arguments)
+            except ConversationRejected:
+                continue
+            return arguments
+        return switch
+
+    def _opener_tokens(self, arguments: Arguments) -> int:
+        """Qwen3.5, for one, leaves the opener's `<think>` out of a turn that is history."""
+        try:
+            opened = self._apply(_HELLO, (), arguments)
+            closed = self._apply(_HELLO, (), arguments, opens_turn=False)
         except ConversationRejected:
             return 0
-        opened, closed = (self._tokenizer.encode(text, add_bos=False) for text in texts)
-        return max(len(opened) - len(closed), 0)
+        return max(self._count(opened) - self._count(closed), 0)
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The prompt for the assistant's next turn, with its start token if it takes one."""
+    def _count(self, text: str) -> int:
+        return len(self._tokenizer.encode(text, add_bos=False))
+
+    def _apply_whole(
+        self, messages: Sequence[Message], tools: Sequence[Tool], arguments: Arguments
+    ) -> str:
         rejections = []
-        for arrangement in _arrangements(messages):
+        for arrangement in arrangements(messages):
             try:
-                self._check_nothing_is_dropped(arrangement)
-                return self._apply(arrangement)
+                self._check_nothing_is_dropped(arrangement, tools, arguments)
+                return self._apply(arrangement, tools, arguments)
             except ConversationRejected as rejection:
                 rejections.append(rejection)
         raise rejections[-1]
 
-    def _check_nothing_is_dropped(self, messages: Sequence[Message]) -> None:
-        # Markers stand in for the contents, which a template is free to trim or rewrite.
-        marked = [replace(m, content=f"@message{i}@") for i, m in enumerate(messages)]
-        shown = {int(index) for index in _MARKER.findall(self._apply(marked))}
-        for index, message in enumerate(messages):
-            if index not in shown:
-                raise ConversationRejected(f"it would leave out a message of role {message.role}")
+    def _check_nothing_is_dropped(
+        self, messages: Sequence[Message], tools: Sequence[Tool], arguments: Arguments
+    ) -> None:
+        """Markers stand in for the contents, which a template is free to trim or rewrite."""
+        parts: list[str] = []
 
-    def _apply(self, messages: Sequence[Message], *, opens_turn: bool = True) -> str:
-        conversation = [{"role": m.role, "content": m.content} for m in messages]
+        def mark(part: str) -> str:
+            parts.append(part)
+            return f"@part{len(parts) - 1}@"
+
+        def marked(m: Message) -> Message:
+            content = "" if m.calls and not m.content else mark(f"a message of role {m.role}")
+            calls = [ToolCall(call.id, mark("a tool call"), {}) for call in m.calls]
+            return Message(m.role, content, calls=calls, call_id=m.call_id)
+
+        text = self._apply(
+            [*map(marked, messages)], [Tool(mark("a tool")) for _ in tools], arguments
+        )
+        shown = {int(index) for index in _MARKER.findall(text)}
+        for index, part in enumerate(parts):
+            if index not in shown:
+                raise ConversationRejected(f"it would leave out {part}")
+
+    def _apply(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        arguments: Arguments,
+        *,
+        opens_turn: bool = True,
+    ) -> str:
         try:
             prompt: str = self._tokenizer.pretrained.apply_chat_template(
-                conversation,
+                [_as_templates_expect(message) for message in messages],
+                tools=[tool.declaration for tool in tools] or None,
                 chat_template=self._source,
                 add_generation_prompt=opens_turn,
                 tokenize=False,
+                **arguments,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise ConversationRejected(" ".join(str(error).split())) from error
@@ -80,7 +196,7 @@ def load_chat_template(tokenizer: Tokenizer, source: str | None = None) -> ChatT
         return None
     template = ChatTemplate(tokenizer, source or None)
     try:
-        template.render([Message("user", "Hello")])
+        template.render(Conversation(_HELLO))
     except ConversationRejected as error:
         raise StartupError(
             f"The model's chat template fails on a single user message: {error}"
@@ -88,27 +204,20 @@ def load_chat_template(tokenizer: Tokenizer, source: str | None = None) -> ChatT
     return template
 
 
-def _arrangements(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
-    """The conversation as given, then for templates with one system turn, then with none."""
-    yield messages
-    if all(message.role != "system" for message in messages):
-        return
-    start = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
-    if start:
-        yield [_merge("system", messages[:start]), *_system_as_user(messages[start:])]
-    yield _system_as_user(messages)
+def _opens_reasoning(prompt: str) -> bool:
+    return prompt.rstrip().endswith(THINK)
 
 
-def _system_as_user(messages: Sequence[Message]) -> list[Message]:
-    """Each system message joins the user's turn beside it, so that roles still alternate."""
-    turns: list[list[Message]] = []
-    for message in messages:
-        if turns and "assistant" not in (message.role, turns[-1][-1].role):
-            turns[-1].append(message)
-        else:
-            turns.append([message])
-    return [turn[0] if turn[0].role == "assistant" else _merge("user", turn) for turn in turns]
-
-
-def _merge(role: Literal["system", "user"], messages: Sequence[Message]) -> Message:
-    return Message(role, "\n\n".join(message.content for message in messages))
+def _as_templates_expect(message: Message) -> dict[str, Any]:
+    """Templates test for the keys, so an empty one must be absent."""
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+        for c in message.calls
+    ]
+    optional = {
+        "reasoning_content": message.reasoning,
+        "tool_calls": calls,
+        "tool_call_id": message.call_id,
+    }
+    present = {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "content": message.content, **present}

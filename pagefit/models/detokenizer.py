@@ -1,7 +1,7 @@
 """Tokens to text, one at a time."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pagefit.models.tokenizer import Tokenizer
 
@@ -13,10 +13,14 @@ class Detokenizer:
 
     A character comes out with the token that completes it, and one that is never completed does
     not come out at all. `after` is the text to continue. Without it a new text starts.
+    `shown` names the special tokens that count as text, such as the tags of a tool call.
     """
 
-    def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, after: Sequence[int] = (), shown: Collection[str] = ()
+    ) -> None:
         self._tokenizer = tokenizer
+        self._shown = shown
         self._utf8 = _Utf8Decoder(errors="replace")
         self._at_start = all(map(tokenizer.is_special, after))
         for token in after[-3:]:  # an unfinished character has at most three bytes
@@ -24,7 +28,8 @@ class Detokenizer:
 
     def step(self, token: int) -> tuple[bytes | None, str]:
         """The token's bytes and the text that it completes. A special token has neither."""
-        if self._tokenizer.is_special(token):
+        name = self._tokenizer.special_names.get(token)
+        if name is not None and name not in self._shown:
             return None, ""
         spell = self._tokenizer.spell_first if self._at_start else self._tokenizer.spell
         self._at_start = False

@@ -34,6 +34,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
+        self.added_tokens: dict[str, int] = {t.content: i for i, t in added.items()}
         self.special_tokens: dict[str, int] = {t.content: i for i, t in added.items() if t.special}
         self.special_names = {token: name for name, token in self.special_tokens.items()}
         self._bos: int | None = pretrained.bos_token_id
@@ -71,7 +72,7 @@ class Tokenizer:
         return self._spell_after([], token)
 
     def _spell_after(self, before: Sequence[int], token: int) -> bytes:
-        text = self._decode([*before, token]).removeprefix(self._decode(before))
+        text = self.decode([*before, token]).removeprefix(self.decode(before))
         if "\ufffd" in text:
             # Decoding has lost the bytes, but the token's name still has them.
             name = self._backend.id_to_token(token) or ""
@@ -81,8 +82,13 @@ class Tokenizer:
                 return bytes(_BYTE_OF[character] for character in name)
         return text.encode()
 
-    def _decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Special tokens show as their names."""
         return self._backend.decode(tokens, skip_special_tokens=False)
+
+    def definition(self) -> str:
+        """What a tokenizer.json would hold."""
+        return self._backend.to_str()
 
 
 def has_tokenizer(folder: Path) -> bool:

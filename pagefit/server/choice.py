@@ -1,18 +1,36 @@
-"""One choice's engine events, turned into outputs: detokeniser, then stop strings."""
+"""One choice's engine events, turned into outputs: detokeniser, stop strings, then the parser."""
+
+from collections.abc import Sequence
+from typing import Literal
 
 from pagefit.engine.request import Finished, Generated, PromptScored
 from pagefit.models.detokenizer import Detokenizer
-from pagefit.server.job import End, Output, Piece, PromptScores, Text
+from pagefit.models.reply import Event, ReplyForm, ReplyParser
+from pagefit.models.scanner import Ending
+from pagefit.server.job import (
+    Arguments,
+    CallEnd,
+    CallStart,
+    End,
+    Output,
+    Piece,
+    PromptScores,
+    Reasoning,
+    Text,
+    text_of,
+)
 from pagefit.server.stop_strings import StopStrings
 from pagefit.server.stops import Stops
 
 
 class Choice:
-    def __init__(self, index: int, detokenizer: Detokenizer, stops: Stops) -> None:
+    def __init__(self, index: int, detokenizer: Detokenizer, stops: Stops, form: ReplyForm) -> None:
         self._index = index
         self._detokenizer = detokenizer
         self._stop_strings = StopStrings(stops)
         self._stop_tokens = stops.tokens
+        self._parser = None if form.is_plain else ReplyParser(form)
+        self._calls_begun = self._calls_ended = 0
         self.generated_tokens = 0
         self.ended = False
 
@@ -29,18 +47,61 @@ class Choice:
         self.generated_tokens += 1
         token = generated.token
         spelling, text = (None, "") if token in self._stop_tokens else self._detokenizer.step(token)
-        outputs = self._text(self._stop_strings.push(Piece(token, spelling, text, generated.score)))
-        if self._stop_strings.hit is not None:
-            self.ended = True
-            outputs.append(End(self._index, "stop", self._stop_strings.hit))
+        outputs = self._read(self._stop_strings.push(Piece(token, spelling, text, generated.score)))
+        if self._parser and self._parser.done:
+            outputs += self._end("model")
+        elif self._stop_strings.hit is not None:
+            outputs += self._end("stop_string", stop_string=self._stop_strings.hit)
         return outputs
 
     def _finish(self, finished: Finished) -> list[Output]:
-        self.ended = True
         held = self._stop_strings.flush()
         # A stop token has no text, so it is still held.
         stop_token = held.pop() if held and held[-1].token in self._stop_tokens else None
-        return [*self._text(held), End(self._index, finished.reason, stop_token=stop_token)]
+        ending: Ending = "limit" if finished.reason == "length" else "model"
+        return [*self._read(held), *self._end(ending, stop_token=stop_token)]
 
-    def _text(self, pieces: list[Piece]) -> list[Output]:
-        return [Text(self._index, pieces)] if pieces else []
+    def _end(
+        self, ending: Ending, stop_string: str | None = None, stop_token: Piece | None = None
+    ) -> list[Output]:
+        self.ended = True
+        outputs = self._outputs(self._parser.finish(ending)) if self._parser else []
+        reason: Literal["stop", "length", "calls"] = "stop"
+        if ending == "limit":
+            reason = "length"
+        elif self._calls_begun == self._calls_ended > 0:
+            reason = "calls"
+        return [*outputs, End(self._index, reason, stop_string, stop_token)]
+
+    def _read(self, pieces: list[Piece]) -> list[Output]:
+        if not pieces:
+            return []
+        text = text_of(pieces)
+        if self._parser is None:
+            return [Text(self._index, text, pieces)]
+        outputs = self._outputs(self._parser.feed(text))
+        if pieces[0].score is not None:  # every token's score is reported, whatever it became
+            if not (outputs and isinstance(outputs[-1], Text)):
+                outputs.append(Text(self._index, "", pieces))
+            else:
+                outputs[-1].pieces = pieces
+        return outputs
+
+    def _outputs(self, events: Sequence[Event]) -> list[Output]:
+        return [self._output(event) for event in events]
+
+    def _output(self, event: Event) -> Output:
+        kind, text = event
+        match kind:
+            case "text":
+                return Text(self._index, text)
+            case "reasoning":
+                return Reasoning(self._index, text)
+            case "arguments":
+                return Arguments(self._index, self._calls_begun - 1, text)
+            case "call":
+                self._calls_begun += 1
+                return CallStart(self._index, self._calls_begun - 1, text)
+            case "call_end":
+                self._calls_ended += 1
+                return CallEnd(self._index, self._calls_begun - 1)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from pagefit.server.body import parse_body, read_body
 from pagefit.server.errors import ApiError
 from pagefit.server.generation import Generation
 from pagefit.server.job import Job, Output, PromptScores
+from pagefit.server.served_model import ServedModel
 from pagefit.server.service import Service
 
 KEEP_ALIVE_S = 3.0
@@ -84,6 +85,32 @@ class Endpoint:
                 )
 
 
+class Query:
+    """An ASGI application for a route that reads a body and generates nothing."""
+
+    def __init__(
+        self,
+        answer: Callable[[Json, ServedModel], Json],  # on a worker thread; raises ApiError
+        error_body: Callable[[ApiError], Json],
+        model: ServedModel,
+    ) -> None:
+        self._answer = answer
+        self._error_body = error_body
+        self._model = model
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            body = await read_body(Request(scope, receive))
+            await _send_whole(send, await asyncio.to_thread(self._respond, body))
+        except ClientDisconnect:
+            pass
+        except ApiError as error:
+            await _send_whole(send, error_response(error, self._error_body(error)))
+
+    def _respond(self, body: bytes) -> Response:
+        return JSONResponse(self._answer(parse_body(body), self._model))
+
+
 def error_response(error: ApiError, body: Json) -> Response:
     return JSONResponse(body, error.status, error.headers)
 
@@ -124,7 +151,8 @@ async def _stream(generation: Generation, reply: Reply, headers: Headers, send: 
     await write(opening)
     try:
         while (open_choice := generation.open_choice) is not None:
-            await write(await _next_events(generation, reply) or reply.keep_alive(open_choice))
+            events = await _next_events(generation, reply)
+            await write(reply.keep_alive(open_choice) if events is None else events)
     except ApiError as error:
         await write(reply.failure(error), more=False)
     else:

@@ -40,13 +40,16 @@ class Generation:
         self._arrived = asyncio.Event()
         self._error: ApiError | None = None
 
-        stops = Stops.of(job, model)
+        stops, form = Stops.of(job, model), job.reply_form
         requests = [_request(job, index, stops.tokens) for index in range(job.choices)]
         self._choices = [
             Choice(
                 index,
-                Detokenizer(model.tokenizer, request.prompt if job.continues_prompt else ()),
+                Detokenizer(
+                    model.tokenizer, request.prompt if job.continues_prompt else (), form.tags
+                ),
                 stops,
+                form,
             )
             for index, request in enumerate(requests)
         ]
@@ -129,6 +132,7 @@ def _request(job: Job, index: int, stop_tokens: frozenset[int]) -> Request:
         route=job.route,
         workspace_bytes=job.workspace_bytes,
         unstable_tokens=job.unstable_tokens,
+        grammar=job.grammar,
     )
 
 

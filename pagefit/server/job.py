@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pagefit.engine.grammar import Grammar
 from pagefit.engine.options import RouteChoice
 from pagefit.engine.request import Sampling, Score
+from pagefit.models.reply import ReplyForm
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Job:
     route: RouteChoice | None = None  # None is the server's setting
     workspace_bytes: int | None = None
     unstable_tokens: int = 0  # at a prompt's end, which the next turn may rewrite
+    reply_form: ReplyForm = field(default_factory=ReplyForm)
+    grammar: Grammar | None = None
 
     @property
     def choices(self) -> int:
@@ -57,10 +61,49 @@ class PromptScores:
 
 @dataclass(slots=True)
 class Text:
-    """More of a choice's text, as the tokens that make it up."""
+    """More of a choice's text.
+
+    In a plain reply, `pieces` make it up. In one that is parsed they come only with scores: they
+    are then all tokens since the last `Text`, and the text may be empty.
+    """
 
     index: int
-    pieces: list[Piece]
+    text: str
+    pieces: Sequence[Piece] = ()
+
+
+@dataclass(slots=True)
+class Reasoning:
+    """More of a choice's reasoning, all of which comes before its text and calls."""
+
+    index: int
+    text: str
+
+
+@dataclass(slots=True)
+class CallStart:
+    """A tool call begins. No other call or text comes before its `CallEnd`."""
+
+    index: int
+    call: int  # counts a choice's calls from 0
+    name: str
+
+
+@dataclass(slots=True)
+class Arguments:
+    """More of the JSON of a call's arguments. A model may get it wrong."""
+
+    index: int
+    call: int
+    text: str
+
+
+@dataclass(slots=True)
+class CallEnd:
+    """Missing only if a limit or a stop string cut the call short. It must then not be run."""
+
+    index: int
+    call: int
 
 
 @dataclass(slots=True)
@@ -68,12 +111,12 @@ class End:
     """A choice's last output."""
 
     index: int
-    reason: Literal["stop", "length"]
+    reason: Literal["stop", "length", "calls"]
     stop_string: str | None = None
     stop_token: Piece | None = None  # it adds no text, but it has a score
 
 
-Output = PromptScores | Text | End
+Output = PromptScores | Text | Reasoning | CallStart | Arguments | CallEnd | End
 
 
 @dataclass(frozen=True)

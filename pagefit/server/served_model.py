@@ -3,9 +3,13 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from pagefit.engine.grammar import Grammars
 from pagefit.engine.request import ContextTooLong
-from pagefit.models.chat import ChatTemplate, ConversationRejected, Message
+from pagefit.errors import StartupError
+from pagefit.models.chat import ChatTemplate, ConversationRejected
+from pagefit.models.conversation import Conversation, Message
 from pagefit.models.tokenizer import Tokenizer
 from pagefit.server.defaults import Defaults
 from pagefit.server.errors import ApiError, from_refusal, invalid, shorten
@@ -23,6 +27,17 @@ class ServedModel:
     max_context: int
     defaults: Defaults = field(default_factory=Defaults, kw_only=True)
     loaded_at: int = field(default_factory=lambda: int(time.time()))
+
+    def __post_init__(self) -> None:
+        if self.template and (arguments := self.defaults.template_arguments):
+            try:
+                self.template.render(Conversation([Message("user", "Hello")]), arguments)
+            except ConversationRejected as error:
+                raise StartupError(f"--chat-template-args cannot be used: {error}") from error
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer.definition(), self.vocab_size, self.stop_tokens)
 
     def resolve(self, name: str | None) -> str:
         """The name to reply under."""
@@ -44,24 +59,9 @@ class ServedModel:
                 param, f"it has the token id {token}; the vocabulary is 0 to {self.vocab_size - 1}."
             )
 
-    def encode_prompt(self, text: str, param: str) -> list[int]:
+    def encode(self, text: str, param: str, *, add_bos: bool) -> list[int]:
         self._refuse_if_far_too_long(text, param)
-        return self.tokenizer.encode(text, add_bos=True)
-
-    def encode_chat(self, messages: Sequence[Message], param: str) -> list[int]:
-        if self.template is None:
-            raise ApiError(
-                f"{self.names[0]} has no chat template, so it is probably a base model. "
-                "Use /v1/completions, or serve an instruction-tuned model.",
-                param,
-                "no_chat_template",
-            )
-        try:
-            text = self.template.render(messages)
-        except ConversationRejected as error:
-            raise invalid(param, f"the model's chat template rejects them: {error}") from None
-        self._refuse_if_far_too_long(text, param)
-        return self.tokenizer.encode(text, add_bos=False)  # the template has placed it
+        return self.tokenizer.encode(text, add_bos=add_bos)
 
     def _refuse_if_far_too_long(self, text: str, param: str) -> None:
         """Spare the tokenizer megabytes that cannot fit. The engine judges all closer cases."""

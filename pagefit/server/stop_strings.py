@@ -32,7 +32,7 @@ class StopStrings:
         name = self._special_names.get(piece.token)
         in_text, with_names = self._in_text, self._with_names
         in_text.feed(piece.text, shown=True)
-        with_names.feed(name or piece.text, shown=not name)
+        with_names.feed(name or piece.text, shown=bool(piece.text))
         if in_text.hit or with_names.hit:
             chars, self.hit = max((s.suspect_chars, s.hit) for s in (in_text, with_names) if s.hit)
             return self._release_cut(self._held_chars - chars)

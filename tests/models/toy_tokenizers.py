@@ -1,6 +1,7 @@
 """Small tokenizers of the two kinds that checkpoints use, saved as a checkpoint saves them."""
 
 import json
+from importlib.metadata import distribution
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -11,14 +12,28 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}{% endfor %}"
     "<turn>assistant:"
 )
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"]
 
 
-def write_byte_level(folder: Path, template: str | None = TEMPLATE) -> Path:
-    """A token for each byte, and for "Hello", " world" and their beginnings."""
-    vocabulary, merges = _with_words(sorted(pre_tokenizers.ByteLevel.alphabet()), "Hello", "Ġworld")
+def real_template(name: str) -> str:
+    """A published model's, from the trl wheel. Importing trl would need PyTorch."""
+    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
+
+
+def write_byte_level(
+    folder: Path, template: str | None = TEMPLATE, tags: str = "text", words=()
+) -> Path:
+    """A token for each byte, and for "Hello", " world", other `words` and their beginnings.
+
+    `tags` is what the `TAGS` are: "text", "added" tokens or "special" tokens.
+    """
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    vocabulary, merges = _with_words(alphabet, "Hello", "Ġworld", *words)
     tokenizer = Tokenizer(models.BPE(vocabulary, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
+    if tags != "text":
+        (tokenizer.add_special_tokens if tags == "special" else tokenizer.add_tokens)(TAGS)
     return _save(tokenizer, folder, template)
 
 

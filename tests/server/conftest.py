@@ -1,8 +1,29 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache
 
 import pytest
 
+from tests.models.toy_tokenizers import real_template
 from tests.server.harness import ScriptedServer, wait_until
+
+# Each real template, with its tags as tokens of some kind or as plain text.
+AGENT_MODELS = {
+    "qwen2_5": {"tags": "text"},
+    "qwen3": {"tags": "added"},
+    "qwen3_5_think": {"tags": "special", "family": "qwen3_5", "num_hidden_layers": 2},
+    "qwen3_coder": {"tags": "text"},
+    "llama3_1": {"tags": "special"},
+}
+_SMALL_BUT_LONG = {
+    "words": ["parameter", "function", "arguments", "search", "query", "limit", "tool", "call"],
+    "vocab_size": 320,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "max_position_embeddings": 8192,
+}
 
 
 def pytest_configure(config):
@@ -28,6 +49,28 @@ def _cramped_server(tmp_path_factory):
     limits = ("--decode-concurrency", 1, "--max-queue", 2)
     with ScriptedServer(tmp_path_factory.mktemp("cramped"), *limits) as server:
         yield server.ready()
+
+
+@pytest.fixture(scope="package")
+def _agent_servers(tmp_path_factory):
+    def start(name):
+        model = {"template": real_template(name), **_SMALL_BUT_LONG}
+        return ScriptedServer(tmp_path_factory.mktemp(name), model=model | AGENT_MODELS[name])
+
+    with ExitStack() as stack:
+        yield cache(lambda name: stack.enter_context(start(name)).ready())
+
+
+@pytest.fixture(params=AGENT_MODELS)
+def template(request):
+    """Parametrise this name to choose among the templates."""
+    return request.param
+
+
+@pytest.fixture
+def agent_server(_agent_servers, template):
+    """Serves a model with a real chat template."""
+    yield from _reused(_agent_servers(template))
 
 
 @pytest.fixture

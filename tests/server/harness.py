@@ -37,10 +37,12 @@ def wait_until(condition):
     return result
 
 
-def write_model(folder: Path, template: str | None = TEMPLATE) -> Path:
+def write_model(
+    folder: Path, template: str | None = TEMPLATE, tags="text", words=(), **config
+) -> Path:
     """Only its tokenizer names the end-of-sequence token."""
-    config = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": CONTEXT, "eos_token_id": None}
-    return write_byte_level(write_checkpoint(folder, **config), template)
+    usual = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": CONTEXT, "eos_token_id": None}
+    return write_byte_level(write_checkpoint(folder, **usual | config), template, tags, words)
 
 
 def chunks_of(response: httpx.Response) -> list[dict]:
@@ -156,9 +158,10 @@ class Server:
 class ScriptedServer(Server):
     """Serves a tiny random model, which says what it likes until it is given a script."""
 
-    def __init__(self, folder: Path, *arguments: object, **script) -> None:
+    def __init__(self, folder: Path, *arguments: object, model=None, **script) -> None:
+        """`model` holds arguments for `write_model`."""
         self._folder = folder
-        model = write_model(folder)
+        model = write_model(folder, **model or {})
         self._tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
         self.direct(**script)
         module = ("tests.server.scripted", str(folder))
@@ -174,6 +177,10 @@ class ScriptedServer(Server):
     def will_say(self, text: str, **script) -> None:
         """After the colon that ends the prompt: this text, then the end-of-sequence token."""
         self.direct(cue=self.encode(":")[0], tokens=[*self.encode(text), EOS], **script)
+
+    def will_reply(self, text: str, prompt_tokens: int, **script) -> None:
+        """The same for a real template, whose prompts have no such cue."""
+        self.direct(prompt_tokens=prompt_tokens, tokens=[*self.encode(text), EOS], **script)
 
     @contextmanager
     def accepting(self, count: int):

@@ -23,6 +23,7 @@ class Script:
 
     take: str = ""
     cue: int = -1  # `tokens` follow the last `cue` in the prompt
+    prompt_tokens: int | None = None  # or else they follow a prompt of this length
     tokens: list[int] = field(default_factory=list)
     only_possible: bool = False  # all other logits are minus infinity
     pause_at: int | None = None  # this step waits for as long as the script says so
@@ -59,6 +60,8 @@ class ScriptedModel:
         for token, position in zip(tokens.tolist(), positions, strict=True):
             if token == self._script.cue:
                 self._cue_position = position
+        if self._script.prompt_tokens:
+            self._cue_position = self._script.prompt_tokens - 1
         lines = dict(enumerate(self._script.tokens, start=self._cue_position))
         for row, position in enumerate(positions):  # column 0 tells `logits` what to say
             hidden[row, 0] = lines.get(position, -1)

@@ -7,16 +7,20 @@ import httpx
 import pytest
 
 from pagefit.engine.engine import Stats
-from pagefit.engine.request import Finished, InvalidRequest
+from pagefit.engine.request import Finished, InvalidRequest, Sampling
+from pagefit.errors import StartupError
 from pagefit.models.chat import load_chat_template
 from pagefit.models.tokenizer import stand_in_tokenizer
 from pagefit.server.app import create_app
+from pagefit.server.defaults import Defaults
 from pagefit.server.served_model import ServedModel
 from pagefit.server.service import Service
 from tests.server.harness import CHAT, COMPLETIONS, HI, chunks_of, error_of, samples_of
 
 OPENER = "assistant: <think>"
-TEMPLATE = "{{ messages[0].content }}{% if add_generation_prompt %}" + OPENER + "{% endif %}"
+TEMPLATE = (
+    "{{ messages[0].content }}{% if add_generation_prompt %}" + OPENER + "{{ a }}{{ b }}{% endif %}"
+)
 
 
 class StandIn:
@@ -25,9 +29,10 @@ class StandIn:
     failure = None
     stats = Stats
 
-    def __init__(self, routes=("tiled",), cached=(0,), refusal=None):
+    def __init__(self, routes=("tiled",), cached=(0,), refusal=None, **defaults):
         self.route, self.cached_tokens = routes.__getitem__, cached.__getitem__
         self._refusal = refusal
+        self._defaults = Defaults(**defaults)
 
     def submit(self, requests, listener):
         if self._refusal:
@@ -45,8 +50,10 @@ class StandIn:
 
     async def _post(self, path, body):
         tokenizer = stand_in_tokenizer(256)
-        tokenizer.pretrained.chat_template = TEMPLATE
-        model = ServedModel(("m",), tokenizer, load_chat_template(tokenizer), frozenset(), 256, 99)
+        template = load_chat_template(tokenizer, TEMPLATE)
+        model = ServedModel(
+            ("m",), tokenizer, template, frozenset(), 256, 99, defaults=self._defaults
+        )
         transport = httpx.ASGITransport(create_app(Service(self, model)))
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
             response = await http.post(path, json=body)
@@ -59,6 +66,28 @@ def test_the_engine_is_told_what_the_next_turn_may_rewrite(path, tokens):
     engine = StandIn()
     engine.post(path)
     assert engine.requests[0].unstable_tokens == tokens
+
+
+def test_template_arguments_override_the_servers_one_by_one_and_lengthen_the_opener():
+    engine = StandIn(template_arguments={"a": "1", "b": "2"})
+    engine.post(CHAT, chat_template_kwargs={"b": "345"})
+    [request] = engine.requests
+    assert stand_in_tokenizer(256).decode(request.prompt) == f"Hi{OPENER}1345"
+    assert request.unstable_tokens == len(OPENER) + 4
+
+
+def test_template_arguments_that_cannot_work_stop_start_up():
+    with pytest.raises(StartupError, match=r"--chat-template-args.*'tokenize'"):
+        StandIn(template_arguments={"tokenize": True}).post(CHAT)
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+def test_a_requests_fields_override_the_servers_defaults_one_by_one(path):
+    engine = StandIn(sampling=Sampling(temperature=0.6, top_p=0.9, top_k=20), max_tokens=50)
+    engine.post(path, temperature=1, top_k=-1, top_p=None)
+    assert (engine.requests[0].sampling, engine.requests[0].max_tokens) == (Sampling(top_p=0.9), 50)
+    engine.post(path, max_tokens=70)
+    assert (engine.requests[0].sampling.top_k, engine.requests[0].max_tokens) == (20, 70)
 
 
 @pytest.mark.parametrize("budget", ["256MiB", "268435456", 2**28, 2.0**28])

@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.structured import sample_round
 from pagefit.config import Settings
 from pagefit.models.checkpoint import open_checkpoint
 from tests.server.harness import MODEL, Server
@@ -34,3 +35,8 @@ def test_parallel_prompts_each_recall_their_own_code_word(smol, pool):
         return "".join(chunk.choices[0].text for chunk in chunks)
 
     assert list(pool.map(recall, words)) == [f" {word}" for word in words]
+
+
+def test_sampled_replies_match_their_schemas(smol):
+    url = str(smol.http.base_url).rstrip("/")
+    assert sample_round(url, seed=0, choices=2, schemas=2) == ["valid"] * 4

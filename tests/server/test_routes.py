@@ -26,7 +26,7 @@ def test_another_model_gets_a_404_that_lists_what_is_served(server):
 
 
 def test_an_unknown_route_or_method_is_an_error_in_openais_shape(server):
-    assert "/v1" in error_of(server.post("/chat/completions"), 404).message
+    assert "/v1" in error_of(server.post("/completions"), 404).message
     response = server.http.get(CHAT)
     assert error_of(response, 405).code == "method_not_allowed"
     assert response.headers["allow"] == "POST"

@@ -1,103 +1,44 @@
 """/v1/chat/completions"""
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from pagefit.models.chat import Message
 from pagefit.models.tokenizer import Tokenizer
 from pagefit.server.adapter import Json, Reply
-from pagefit.server.errors import invalid, missing, shorten, unsupported
-from pagefit.server.job import End, Job, Output, Piece, Text, text_of
-from pagefit.server.openai.fields import MAX_TOP_LOGPROBS, Fields, GenerationFields, Integer
-from pagefit.server.openai.unsupported import refuse_unsupported
+from pagefit.server.blocks import blocks_of
+from pagefit.server.chat_job import chat_job
+from pagefit.server.errors import invalid
+from pagefit.server.fields import Integer
+from pagefit.server.job import Arguments, CallStart, End, Job, Output, Piece, Reasoning, Text
+from pagefit.server.openai.conversation import ConversationFields
+from pagefit.server.openai.fields import MAX_TOP_LOGPROBS, GenerationFields
+from pagefit.server.openai.unsupported import NOT_IN_CHAT, refuse_unsupported
 from pagefit.server.openai.wire import OpenAIReply, finite, spelling_at
 from pagefit.server.served_model import ServedModel
 
-MAX_MESSAGES = 10_000
-MAX_PARTS = 10_000
-
-_NO_TOOLS = "This server has no tool calls, so send the exchange as plain text."
+_FINISH_REASONS = {"stop": "stop", "length": "length", "calls": "tool_calls"}
 
 
-def _as_parts(content: Any) -> Any:
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    if not isinstance(content, list):
-        raise ValueError("it should be a string or a list of content parts")
-    return content
-
-
-class PartFields(Fields):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
-Parts = Annotated[
-    list[PartFields], Field(max_length=MAX_PARTS, fail_fast=True), BeforeValidator(_as_parts)
-]
-
-
-class MessageFields(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Parts | None = None
-    refusal: str = ""
-    tool_calls: Any = None
-    function_call: Any = None
-    audio: Any = None
-    images: Any = None
-
-
-class ChatFields(GenerationFields):
-    messages: list[MessageFields] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+class ChatFields(GenerationFields, ConversationFields):
     logprobs: bool = False
-    top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: Integer = Field(0, ge=-1, le=MAX_TOP_LOGPROBS)  # -1 is mlx_lm.server's none
 
 
 def read_chat(body: Json, model: ServedModel) -> tuple[Job, Reply]:
     fields = ChatFields.read(body)
     name = model.resolve(fields.model)
-    refuse_unsupported(body, {"echo": (False,)})
-    if fields.top_logprobs and not fields.logprobs:
+    refuse_unsupported(body, NOT_IN_CHAT)
+    if fields.top_logprobs > 0 and not fields.logprobs:
         raise invalid("top_logprobs", "it needs logprobs to be true.")
-    messages = [_message(given, f"messages[{i}]") for i, given in enumerate(fields.messages)]
     job = replace(
-        fields.job([model.encode_chat(messages, "messages")], "messages", model),
-        top_logprobs=fields.top_logprobs if fields.logprobs else None,
-        unstable_tokens=model.template.opener_tokens if model.template else 0,
+        fields.job([], "messages", model),
+        top_logprobs=max(fields.top_logprobs, 0) if fields.logprobs else None,
     )
+    job = chat_job(fields.conversation(), job, model, "response_format")
     return job, ChatReply(fields, name, model.tokenizer)
-
-
-def _message(given: MessageFields, param: str) -> Message:
-    if given.role == "tool" or given.role == "function":
-        raise invalid(f"{param}.role", f"'{given.role}' is not supported. {_NO_TOOLS}")
-    for name in ("tool_calls", "function_call"):
-        if getattr(given, name):
-            raise unsupported(f"{param}.{name}", _NO_TOOLS)
-    for name in ("audio", "images"):
-        if getattr(given, name):
-            raise unsupported(f"{param}.{name}", "This model reads only text.")
-    if given.content is None and given.role != "assistant":
-        raise missing(f"{param}.content")
-    parts = enumerate(given.content or [])
-    content = "".join(_part_text(part, f"{param}.content[{i}]") for i, part in parts)
-    return Message("system" if given.role == "developer" else given.role, content or given.refusal)
-
-
-def _part_text(part: PartFields, param: str) -> str:
-    if part.type not in ("text", "refusal"):
-        raise invalid(
-            f"{param}.type",
-            f"this model reads only text, and the part's type is '{shorten(part.type)}'.",
-        )
-    text = part.text if part.type == "text" else part.refusal
-    if text is None:
-        raise missing(f"{param}.{part.type}")
-    return text
 
 
 class ChatReply(OpenAIReply):
@@ -113,23 +54,41 @@ class ChatReply(OpenAIReply):
     def _whole_choice(self, index: int, outputs: Sequence[Output]) -> Json:
         *_, end = outputs
         assert isinstance(end, End)
+        blocks = blocks_of(outputs)
+        content = "".join(block.text for block in blocks if block.kind == "text")
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if reasoning := "".join(block.text for block in blocks if block.kind == "reasoning"):
+            message |= _reasoning(reasoning)
+        if calls := [_call(b.name, b.text) for b in blocks if b.kind == "call" and b.whole]:
+            message |= {"content": content or None, "tool_calls": calls}
         pieces = [piece for out in outputs if isinstance(out, Text) for piece in out.pieces]
         return {
             "index": index,
-            "message": {"role": "assistant", "content": text_of(pieces), "refusal": None},
+            "message": message,
             "logprobs": self._logprobs(pieces),
-            "finish_reason": end.reason,
+            "finish_reason": _FINISH_REASONS[end.reason],
         }
 
     def _opening_choices(self) -> list[Json]:
         return [_delta(i, {"role": "assistant", "content": ""}) for i in range(self._choices)]
 
-    def _streamed_choice(self, output: Output) -> Json:
-        if isinstance(output, Text):
-            content = {"content": text_of(output.pieces)}
-            return _delta(output.index, content, logprobs=self._logprobs(output.pieces))
-        assert isinstance(output, End)
-        return _delta(output.index, {}, finish_reason=output.reason)
+    def _streamed_choice(self, output: Output) -> Json | None:
+        index = output.index
+        match output:
+            case Text():
+                content = {"content": output.text} if output.text else {}
+                return _delta(index, content, logprobs=self._logprobs(output.pieces))
+            case Reasoning():
+                return _delta(index, _reasoning(output.text))
+            case Arguments():
+                more = {"index": output.call, "function": {"arguments": output.text}}
+                return _delta(index, {"tool_calls": [more]})
+            case CallStart():
+                call = {"index": output.call, **_call(output.name, "")}
+                return _delta(index, {"tool_calls": [call]})
+            case End():
+                return _delta(index, {}, finish_reason=_FINISH_REASONS[output.reason])
+        return None
 
     def _empty_choice(self, index: int) -> Json:
         return _delta(index, {"content": ""})
@@ -153,6 +112,16 @@ class ChatReply(OpenAIReply):
             "logprob": finite(logprob),
             "bytes": None if self._tokenizer.is_special(token) else list(spelling),
         }
+
+
+def _reasoning(text: str) -> Json:
+    """OpenAI has no field for it. mlx_lm.server's clients read the first, most the second."""
+    return {"reasoning": text, "reasoning_content": text}
+
+
+def _call(name: str, arguments: str) -> Json:
+    function = {"name": name, "arguments": arguments}
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
 
 
 def _delta(

@@ -12,15 +12,10 @@ from pagefit.models.detokenizer import Detokenizer
 from pagefit.models.tokenizer import Tokenizer
 from pagefit.server.adapter import Json, Reply
 from pagefit.server.errors import invalid
+from pagefit.server.fields import Integer, first_problem
 from pagefit.server.job import End, Job, Output, Piece, PromptScores, Text, text_of
-from pagefit.server.openai.fields import (
-    MAX_TOP_LOGPROBS,
-    GenerationFields,
-    Integer,
-    TokenId,
-    first_problem,
-)
-from pagefit.server.openai.unsupported import refuse_unsupported
+from pagefit.server.openai.fields import MAX_TOP_LOGPROBS, GenerationFields, TokenId
+from pagefit.server.openai.unsupported import NOT_IN_COMPLETIONS, refuse_unsupported
 from pagefit.server.openai.wire import OpenAIReply, finite, spelling_at
 from pagefit.server.served_model import ServedModel
 
@@ -42,7 +37,9 @@ class Prompt:
     def __init__(self, given: str | list[int], model: ServedModel) -> None:
         self._tokenizer = model.tokenizer
         self._given = given
-        self.tokens = model.encode_prompt(given, "prompt") if isinstance(given, str) else given
+        self.tokens = (
+            model.encode(given, "prompt", add_bos=True) if isinstance(given, str) else given
+        )
 
     @cached_property
     def text(self) -> str:
@@ -66,7 +63,7 @@ def read_completion(body: Json, model: ServedModel) -> tuple[Job, Reply]:
         body = {**body, "logprobs": None}
     fields = CompletionFields.read(body)
     name = model.resolve(fields.model)
-    refuse_unsupported(body, {"top_logprobs": (0,)})
+    refuse_unsupported(body, NOT_IN_COMPLETIONS)
     prompts = [Prompt(given, model) for given in _prompts(fields.prompt, fields.n)]
     job = replace(
         fields.job([prompt.tokens for prompt in prompts], "prompt", model),
@@ -142,7 +139,8 @@ class CompletionReply(OpenAIReply):
                 scored = zip(prompt.pieces, [None, *output.scores], strict=True)
                 pieces = [replace(piece, score=score) for piece, score in scored]
                 return _choice(index, prompt.text, self._logprobs(pieces, 0))
-            case End():
+            case _:
+                assert isinstance(output, End)  # a completion is never parsed
                 # Evaluation harnesses count on an entry for every token that usage counts.
                 last = [output.stop_token] if output.stop_token else []
                 return self._generated(index, last, output.reason)

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from pagefit.engine.options import RouteChoice
 from pagefit.engine.request import Sampling
-from pagefit.server.adapter import Json
-from pagefit.server.body import field_name
-from pagefit.server.errors import ApiError, invalid, missing, shorten
+from pagefit.server.errors import shorten
+from pagefit.server.fields import Fields, Integer, whole_number
 from pagefit.server.job import Job
 from pagefit.server.served_model import ServedModel
 from pagefit.sizes import parse_size
@@ -24,13 +23,13 @@ MAX_BIASED_TOKENS = 16_384
 _SAMPLING_FIELDS = {field.name for field in fields(Sampling)}
 
 
-def _whole_number(value: Any) -> Any:
-    """Some languages have no way to write 100 but 100.0."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
 def _size(value: Any) -> Any:
-    return parse_size(value) if isinstance(value, str) else _whole_number(value)
+    return parse_size(value) if isinstance(value, str) else whole_number(value)
+
+
+def _zero_is_off(penalty: Any) -> Any:
+    """As for mlx_lm.server."""
+    return 1.0 if penalty == 0 and penalty is not False else penalty
 
 
 def _listed(value: Any) -> Any:
@@ -50,30 +49,10 @@ def _token_keys(bias: Any) -> Any:
     return bias
 
 
-Integer = Annotated[int, BeforeValidator(_whole_number)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 _StopString = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
+_Penalty = Annotated[float, BeforeValidator(_zero_is_off), Field(ge=0.01, le=100)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
-
-
-class Fields(BaseModel):
-    """A JSON object in which null means absent and unknown fields are ignored."""
-
-    model_config = ConfigDict(strict=True, frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            raise ValueError("it should be an object")
-        return {name: value for name, value in given.items() if value is not None}
-
-    @classmethod
-    def read(cls, body: Json) -> Self:
-        try:
-            return cls.model_validate(body)
-        except ValidationError as error:
-            raise first_problem(error) from None
 
 
 class StreamOptions(Fields):
@@ -115,8 +94,8 @@ class GenerationFields(Fields):
     min_p: float = Field(0.0, ge=0, le=1)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    logit_bias: Annotated[dict[str, _Bias], BeforeValidator(_token_keys)] = {}
+    repetition_penalty: _Penalty = 1.0
+    logit_bias: Annotated[dict[str, _Bias], BeforeValidator(_token_keys)] = Field({})
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
 
     def job(self, prompts: Sequence[Sequence[int]], prompt_param: str, model: ServedModel) -> Job:
@@ -147,12 +126,3 @@ class GenerationFields(Fields):
         if "logit_bias" in given:
             given["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
         return replace(defaults, **given)
-
-
-def first_problem(error: ValidationError, within: Sequence[str | int] = ()) -> ApiError:
-    problem = error.errors(include_url=False, include_input=False)[0]
-    param = field_name((*within, *problem["loc"]))
-    if problem["type"] == "missing":
-        return missing(param)
-    cause = problem["msg"].removeprefix("Value error, ").replace(" after validation", "")
-    return invalid(param, f"{cause[0].lower()}{cause[1:]}.")

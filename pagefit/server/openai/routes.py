@@ -2,20 +2,27 @@
 
 from fastapi import FastAPI
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from pagefit.server.adapter import Adapter, Json
-from pagefit.server.endpoint import Endpoint
+from pagefit.server.endpoint import Endpoint, Query
 from pagefit.server.openai.chat import read_chat
 from pagefit.server.openai.completions import read_completion
+from pagefit.server.openai.tokens import detokenize, tokenize
 from pagefit.server.openai.wire import error_body
 from pagefit.server.service import Service
 
 
 def add_openai_routes(app: FastAPI, service: Service) -> None:
-    for path, read in (("/v1/chat/completions", read_chat), ("/v1/completions", read_completion)):
-        app.router.routes.append(
-            Route(path, Endpoint(Adapter(read, error_body), service), methods=["POST"])
-        )
+    chat = Endpoint(Adapter(read_chat, error_body), service)
+    posts: dict[str, ASGIApp] = {
+        "/v1/chat/completions": chat,
+        "/chat/completions": chat,  # as on mlx_lm.server
+        "/v1/completions": Endpoint(Adapter(read_completion, error_body), service),
+        "/tokenize": Query(tokenize, error_body, service.model),
+        "/detokenize": Query(detokenize, error_body, service.model),
+    }
+    app.router.routes += [Route(path, post, methods=["POST"]) for path, post in posts.items()]
 
     def describe(name: str) -> Json:
         return {

@@ -16,12 +16,8 @@ _ZERO = (0,)
 _EMPTY: tuple[object, ...] = ("", [], {})
 
 _OPENAI: NeutralValues = {
-    "tools": _EMPTY,
-    "tool_choice": ("none", "auto"),
     "functions": _EMPTY,
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"}, {}),
-    "reasoning_effort": (),
     "verbosity": ("medium",),
     "modalities": (["text"], []),
     "audio": (),
@@ -33,12 +29,9 @@ _OPENAI: NeutralValues = {
 
 _TEMPLATES: NeutralValues = {
     "chat_template": _EMPTY,
-    "chat_template_kwargs": _EMPTY,
     "chat_template_args": _EMPTY,
-    "role_mapping": _EMPTY,
     "documents": _EMPTY,
     "add_generation_prompt": (True,),
-    "continue_final_message": _OFF,
     "add_special_tokens": (),
     "truncate_prompt_tokens": (),
     "prompt_embeds": (),
@@ -111,9 +104,27 @@ _MODEL: NeutralValues = {
 
 _NEUTRAL = {**_OPENAI, **_TEMPLATES, **_GUIDED_DECODING, **_SAMPLING, **_OUTPUT, **_MODEL}
 
+NOT_IN_CHAT: NeutralValues = {"echo": _OFF}
+
+NOT_IN_COMPLETIONS: NeutralValues = {
+    "top_logprobs": (0, -1),
+    "tools": _EMPTY,
+    "tool_choice": ("none", "auto"),
+    "response_format": ({"type": "text"}, {}),
+    "reasoning_effort": (),
+    "chat_template_kwargs": _EMPTY,
+    "continue_final_message": _OFF,
+}
+
 _ADVICE = {
-    "tools": 'Leave it out, or set tool_choice to "none".',
-    "response_format": 'Leave it out, or use {"type": "text"}.',
+    **dict.fromkeys(NOT_IN_COMPLETIONS.keys() - {"top_logprobs"}, "Use /v1/chat/completions."),
+    **dict.fromkeys(("reasoning", "thinking", "think", "enable_thinking"), "Use reasoning_effort."),
+    **dict.fromkeys(("guided_json", "json_schema"), "Use response_format."),
+    "functions": "Use tools.",
+    "function_call": "Use tool_choice.",
+    "chat_template": "Start the server with --chat-template.",
+    "chat_template_args": "Use chat_template_kwargs.",
+    "adapters": "Start the server with --adapter-path.",
     "repeat_penalty": "Use repetition_penalty.",
     "do_sample": "Use a temperature of 0.",
     "stop_sequences": "Use stop.",
@@ -138,6 +149,12 @@ def _is_moot(name: str, body: Json) -> bool:
             return body.get("tool_choice") == "none"
         case "functions":
             return body.get("function_call") == "none"
+        case "add_generation_prompt":
+            return body.get("continue_final_message") is True
+        case "repetition_context_size":
+            return body.get("repetition_penalty") in (None, 0, 1)
+        case "presence_context_size" | "frequency_context_size":
+            return not body.get(name.replace("context_size", "penalty"))
         case "best_of":
             return bool(body["best_of"] == body.get("n"))
     return False

@@ -46,7 +46,8 @@ class OpenAIReply(ABC):
     def _opening_choices(self) -> list[Json]: ...
 
     @abstractmethod
-    def _streamed_choice(self, output: Output) -> Json: ...
+    def _streamed_choice(self, output: Output) -> Json | None:
+        """None if the output needs no chunk."""
 
     @abstractmethod
     def _empty_choice(self, index: int) -> Json: ...
@@ -66,7 +67,7 @@ class OpenAIReply(ABC):
         return "".join(map(self._chunk, self._opening_choices()))
 
     def events(self, outputs: Sequence[Output]) -> str:
-        return "".join([self._chunk(self._streamed_choice(output)) for output in outputs])
+        return "".join([self._chunk(c) for c in map(self._streamed_choice, outputs) if c])
 
     def keep_alive(self, open_choice: int) -> str:
         """A chunk rather than a comment, which not every client can parse."""

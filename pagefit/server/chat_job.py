@@ -1,0 +1,96 @@
+"""A conversation becomes a job. Every chat protocol goes this way."""
+
+import re
+from dataclasses import replace
+
+from pagefit.engine.grammar import Grammar, InvalidGrammar
+from pagefit.models.chat import ChatPrompt, ConversationRejected
+from pagefit.models.conversation import Conversation, NamedTool
+from pagefit.models.reply import ReplyForm
+from pagefit.models.reply_grammar import reply_grammar
+from pagefit.server.errors import ApiError, invalid, shorten
+from pagefit.server.job import Job
+from pagefit.server.served_model import ServedModel
+
+MAX_TOOLS = 1024
+
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+
+def chat_job(conversation: Conversation, job: Job, model: ServedModel, schema_param: str) -> Job:
+    """`job`, which brings the sampling and the limits, with all that the conversation decides.
+
+    `schema_param` is the protocol's name for the field that `answer_schema` came from.
+    """
+    prompt = _render(conversation, model, job.prompt_param)
+    return replace(
+        job,
+        prompts=[model.encode(prompt.text, job.prompt_param, add_bos=False)],
+        continues_prompt=conversation.continues,
+        unstable_tokens=prompt.unstable_tokens,
+        reply_form=prompt.form,
+        grammar=_grammar(conversation, prompt.form, model, schema_param),
+    )
+
+
+def chat_tokens(conversation: Conversation, model: ServedModel, param: str) -> list[int]:
+    """The prompt that `chat_job` would make. `param` names the field with the messages."""
+    return model.encode(_render(conversation, model, param).text, param, add_bos=False)
+
+
+def _render(conversation: Conversation, model: ServedModel, param: str) -> ChatPrompt:
+    if model.template is None:
+        raise ApiError(
+            f"{model.names[0]} has no chat template, so it is probably a base model. "
+            "Use /v1/completions, or serve an instruction-tuned model.",
+            param,
+            "no_chat_template",
+        )
+    _check_tools(conversation)
+    if reserved := model.template.reserved_arguments & conversation.template_arguments.keys():
+        raise invalid(
+            f"chat_template_kwargs.{min(reserved)}", "only the template's own variables can be set."
+        )
+    last = conversation.messages[-1]
+    if conversation.continues and (last.role != "assistant" or last.calls):
+        raise invalid(param, "only an assistant's message without tool calls can be continued.")
+    if conversation.continues and conversation.is_constrained:
+        raise invalid(param, "a continued message cannot be held to a schema or to a call.")
+    try:
+        return model.template.render(conversation, model.defaults.template_arguments)
+    except ConversationRejected as error:
+        raise invalid(param, f"the model's chat template rejects them: {error}") from None
+
+
+def _check_tools(conversation: Conversation) -> None:
+    if (count := len(conversation.tools)) > MAX_TOOLS:
+        raise invalid("tools", f"there are {count:,}, and the limit is {MAX_TOOLS:,}.")
+    names = set()
+    for index, tool in enumerate(conversation.tools):
+        param, name = f"tools[{index}]", shorten(tool.name)
+        if not _TOOL_NAME.fullmatch(tool.name):
+            raise invalid(param, f"the name '{name}' should be 1 to 128 letters, digits or _-.:/")
+        if tool.name in names:
+            raise invalid(param, f"an earlier tool is also named '{name}'.")
+        if tool.parameters.get("type", "object") != "object":
+            raise invalid(param, f"the schema of '{name}' should have the type 'object'.")
+        names.add(tool.name)
+    choice = conversation.tool_choice
+    if isinstance(choice, NamedTool) and choice.name not in names:
+        raise invalid("tool_choice", f"there is no tool named '{shorten(choice.name)}' in 'tools'.")
+    if conversation.must_call and not names:
+        raise invalid("tool_choice", "a call is required, but 'tools' is empty.")
+
+
+def _grammar(
+    conversation: Conversation, form: ReplyForm, model: ServedModel, schema_param: str
+) -> Grammar | None:
+    lark = reply_grammar(conversation, form, model.tokenizer.added_tokens)
+    try:
+        return None if lark is None else model.grammars.compile(lark)
+    except InvalidGrammar as error:
+        if form.tool_format and not conversation.must_call:
+            # The fault is the tools' only if the answer's schema compiles without them.
+            _grammar(conversation, replace(form, tool_format=None), model, schema_param)
+        param = "tools" if form.tool_format else schema_param
+        raise invalid(param, f"the schema cannot be enforced: {error}") from None

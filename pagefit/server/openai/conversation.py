@@ -1,0 +1,177 @@
+"""The fields of a chat request that make up its conversation."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from pagefit.models.conversation import (
+    Conversation,
+    Effort,
+    Message,
+    NamedTool,
+    Schema,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    decode_arguments,
+)
+from pagefit.server.adapter import Json
+from pagefit.server.errors import invalid, missing, shorten, unsupported
+from pagefit.server.fields import Fields
+
+MAX_MESSAGES = 10_000
+MAX_PARTS = 10_000
+
+
+def _as_parts(content: Any) -> Any:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    if not isinstance(content, list):
+        raise ValueError("it should be a string or a list of content parts")
+    return content
+
+
+def _decoded(arguments: Any) -> Any:
+    return decode_arguments(arguments) if isinstance(arguments, str) else arguments
+
+
+class PartFields(Fields):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+Parts = Annotated[
+    list[PartFields], Field(max_length=MAX_PARTS, fail_fast=True), BeforeValidator(_as_parts)
+]
+
+
+class CalledFunction(Fields):
+    name: str
+    arguments: Annotated[Json, BeforeValidator(_decoded)] = Field(default_factory=dict)
+
+
+class CallFields(Fields):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class MessageFields(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Parts | None = None
+    refusal: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: list[CallFields] = Field([], max_length=MAX_PARTS, fail_fast=True)
+    tool_call_id: str = ""
+    function_call: Any = None
+    audio: Any = None
+    images: Any = None
+
+
+class FunctionFields(Fields):
+    name: str
+    description: str = ""
+    parameters: Json = Field(default_factory=dict)
+    strict: bool = False
+
+
+class ToolFields(Fields):
+    type: Literal["function"] = "function"
+    function: FunctionFields
+
+
+class SchemaFields(Fields):
+    schema_: Json = Field(default_factory=dict, alias="schema")
+
+
+class FormatFields(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: SchemaFields | None = None
+
+
+class ConversationFields(Fields):
+    messages: list[MessageFields] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[ToolFields] = Field([], fail_fast=True)
+    tool_choice: Any = "auto"  # a word or an object, which `_tool_choice` tells apart
+    parallel_tool_calls: bool = True
+    response_format: FormatFields = FormatFields.model_construct()
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    reasoning_effort: Effort | None = None
+    continue_final_message: bool = False
+
+    def conversation(self) -> Conversation:
+        return Conversation(
+            messages=[_message(given, f"messages[{i}]") for i, given in enumerate(self.messages)],
+            tools=[_tool(tool.function) for tool in self.tools],
+            tool_choice=_tool_choice(self.tool_choice),
+            parallel_calls=self.parallel_tool_calls,
+            answer_schema=_answer_schema(self.response_format),
+            template_arguments=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
+            continues=self.continue_final_message,
+        )
+
+
+def _message(given: MessageFields, param: str) -> Message:
+    if given.function_call:
+        raise unsupported(f"{param}.function_call", "Use tool_calls.")
+    for name in ("audio", "images"):
+        if getattr(given, name):
+            raise unsupported(f"{param}.{name}", "This model reads only text.")
+    if given.content is None and given.role not in ("assistant", "tool"):
+        raise missing(f"{param}.content")
+    if given.tool_calls and given.role != "assistant":
+        raise invalid(f"{param}.tool_calls", "only the assistant makes calls.")
+    parts = enumerate(given.content or [])
+    content = "".join(_part_text(part, f"{param}.content[{i}]") for i, part in parts)
+    return Message(
+        role="system" if given.role == "developer" else given.role,
+        content=content or given.refusal,
+        reasoning=given.reasoning_content or given.reasoning,
+        calls=[ToolCall(c.id, c.function.name, c.function.arguments) for c in given.tool_calls],
+        call_id=given.tool_call_id,
+    )
+
+
+def _part_text(part: PartFields, param: str) -> str:
+    if part.type not in ("text", "refusal"):
+        raise invalid(
+            f"{param}.type",
+            f"this model reads only text, and the part's type is '{shorten(part.type)}'.",
+        )
+    text = part.text if part.type == "text" else part.refusal
+    if text is None:
+        raise missing(f"{param}.{part.type}")
+    return text
+
+
+def _tool(given: FunctionFields) -> Tool:
+    return Tool(given.name, given.description, given.parameters, given.strict)
+
+
+def _tool_choice(given: Any) -> ToolChoice:
+    match given:
+        case "auto" | "none" | "required":
+            choice: ToolChoice = given
+            return choice
+        case {"function": {"name": str(name)}}:
+            return NamedTool(name)
+    raise invalid(
+        "tool_choice",
+        'it should be "auto", "none", "required" or '
+        '{"type": "function", "function": {"name": ...}}.',
+    )
+
+
+def _answer_schema(given: FormatFields) -> Schema | None:
+    match given.type:
+        case "text":
+            return None
+        case "json_object":
+            return {"type": "object"}
+        case "json_schema":
+            if given.json_schema is None:
+                raise missing("response_format.json_schema")
+            return given.json_schema.schema_
