@@ -31,6 +31,11 @@ def server(*arguments: str) -> Iterator[str]:
         sys.exit(f"The server ended with status {process.returncode}.")
 
 
+def plan(model: str, *flags: str) -> dict[str, Any]:
+    command = [sys.executable, "-m", "pagefit", "plan", model, "--json", *flags]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
 def health(url: str) -> dict[str, Any]:
     with urlopen(f"{url}/health") as reply:
         return json.load(reply)

@@ -1,8 +1,9 @@
-"""The time to the first token of a prompt through HTTP: cold, and then repeated."""
+"""The time to the first token of a prompt through HTTP: cold, repeated, and after a restart."""
 
 import argparse
 import json
 import statistics
+import tempfile
 import time
 from pathlib import Path
 from urllib.request import urlopen
@@ -26,17 +27,25 @@ def first_token_s(url: str, tokens: list[int]) -> float:
     return time.perf_counter() - started
 
 
+def on_a_new_server(flags: list[str], tokens: int, times: int) -> list[float]:
+    with client.server(*flags) as url:
+        first_token_s(url, prompt(20, seed=1))  # so that the first run pays for no compiling
+        return [first_token_s(url, prompt(tokens, seed=0)) for _ in range(times)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     # A whole number of pages is the worst case: all of the last one is computed again.
     parser.add_argument("--tokens", type=int, default=4096)
     options = parser.parse_args()
     for name, arguments in MODELS.items():
-        with client.server(*arguments, "--max-context", str(options.tokens + 1)) as url:
-            first_token_s(url, prompt(64, seed=1))  # so that the cold run pays for no compiling
-            cold, *repeats = (first_token_s(url, prompt(options.tokens, seed=0)) for _ in range(4))
-        again = statistics.median(repeats)
-        print(f"{name:7} cold {cold:6.2f} s, repeated {again:5.2f} s: {cold / again:.0f} x sooner")
+        with tempfile.TemporaryDirectory() as spill:
+            flags = [*arguments, "--max-context", str(options.tokens + 1), "--spill-dir", spill]
+            cold, *repeats = on_a_new_server(flags, options.tokens, times=4)
+            (restarted,) = on_a_new_server(flags, options.tokens, times=1)
+        print(f"{name:7} cold {cold:6.2f} s")
+        for case, seconds in (("repeated", statistics.median(repeats)), ("restarted", restarted)):
+            print(f"  {case:10} {seconds:5.2f} s: {cold / seconds:.0f} x sooner")
 
 
 if __name__ == "__main__":

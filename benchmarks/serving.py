@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import random
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -39,8 +38,7 @@ def run_mlx_lm(model: str, new_tokens: int) -> dict[str, float]:
 def run_pagefit(model: str, new_tokens: int, share: float) -> dict[str, float]:
     """In a budget of the weights and `share` times the requests' keys and values."""
     tokens = sum(len(prompt) + new_tokens for prompt in mixed_prompts())
-    command = [sys.executable, "-m", "pagefit", "plan", model, "--context", "1024", "--json"]
-    sizes = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    sizes = client.plan(model, "--context", "1024")
     kv_bytes = sizes["kv_bytes"] // 1024 * tokens
     budget = int(sizes["weights_bytes"] + share * kv_bytes)
     with client.server(model, "--random-weights", "--memory-budget", str(budget)) as url:

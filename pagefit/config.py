@@ -116,7 +116,7 @@ class Settings(BaseSettings):
     """The folder for spilled pages and evicted prefixes. By default none or, with `--long-context`,
     one in the user's cache folder."""
     spill_limit: Size | None = EngineOptions.spill_limit
-    """The most that our files in that folder may take. By default half of the room on its disk."""
+    """The most that our files in that folder may take. By default 100 GiB."""
     max_context: Count | None = EngineOptions.max_context
     """The most tokens in a request, prompt and reply together. By default all that the model and
     the budget allow."""

@@ -3,3 +3,7 @@
 
 class StartupError(Exception):
     """A bad checkpoint, setting or installation. The message is one line, fit to show as is."""
+
+
+class RequestFault(Exception):
+    """A running request cannot go on. The message is for its client, as it stands."""

@@ -12,6 +12,8 @@ PAGE_TOKENS = 32
 ABSENT = -1
 """Stands in a page table for a page that is not here. Its keys are skipped."""
 
+_SHORT_WINDOW_TOKENS = 1024
+
 PrefillRoute = Literal["composed", "fused", "tiled"]
 Route = Literal["decode"] | PrefillRoute
 Indices = NDArray[np.int32]
@@ -28,6 +30,11 @@ class LayerGroup:
     layers: tuple[int, ...]
     window: int | None = None
     recurrent: bool = False  # its pages are state slots, of which a sequence holds one
+
+    @property
+    def spills(self) -> bool:
+        """Whether a long context keeps these pages on disk. A short window is not worth it."""
+        return not self.recurrent and (self.window is None or self.window > _SHORT_WINDOW_TOKENS)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import mlx.core as mx
 
 from pagefit.attention import composed, decode, fused, tiled
 from pagefit.attention.batch import Batch
+from pagefit.attention.merge import Partials
 from pagefit.attention.plan import Route
 from pagefit.attention.policy import Kernels
 from pagefit.attention.pool import PagedKV
@@ -24,3 +25,14 @@ def attend(
             return tiled.attend(q, kv, batch, scoring)
         case "composed":
             return composed.attend(q, kv, batch, scoring)
+
+
+def partials(
+    route: Route, q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, kernels: Kernels
+) -> Partials:
+    """For keys that are only part of a sequence, which the composed route cannot take."""
+    if route == "decode":
+        return decode.partials(q, kv, batch, scoring, kernels.decode)
+    if route == "fused" and kernels.fused:
+        return fused.partials(q, kv, batch, scoring, kernels.fused)
+    return tiled.partials(q, kv, batch, scoring)

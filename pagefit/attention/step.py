@@ -1,12 +1,13 @@
 """One step's attention: the object that every layer gets in place of a cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
+from typing import Protocol
 
 import mlx.core as mx
 
-from pagefit.attention import recurrent, routes
+from pagefit.attention import recurrent, routes, streamed
 from pagefit.attention.batch import Batch
 from pagefit.attention.pacing import Pacer
 from pagefit.attention.plan import LayerGroup, Route, Span, StepPlan
@@ -22,6 +23,19 @@ class Pools:
 
     kv: Mapping[int, PagedKV]
     states: Mapping[int, StatePool]
+
+    def arrays(self, layer: int) -> tuple[mx.array, ...]:
+        if layer in self.kv:
+            return self.kv[layer].arrays
+        return self.states[layer].states, self.states[layer].tails
+
+
+class Elsewhere(Protocol):
+    """The keys that the pools lack, in a step of one sequence."""
+
+    def __contains__(self, layer: int) -> bool: ...
+
+    def pieces(self, layer: int, latest: Span) -> Iterator[streamed.Piece]: ...
 
 
 @dataclass(frozen=True)
@@ -42,7 +56,9 @@ class Step:
         heads: int,
         kernels: Kernels,
         pace: Pace,
+        elsewhere: Elsewhere | None = None,
     ) -> None:
+        self._elsewhere = elsewhere
         self._pace = pace
         self.positions = mx.array(plan.positions())
         self._pools = pools
@@ -74,6 +90,10 @@ class Step:
         kv = self._pools.kv[layer]
         slots, batches = self._by_layer[layer]
         kv.write(k, v, slots, self._kernels.write)
+        if self._elsewhere and layer in self._elsewhere:
+            ((route, batch),) = batches
+            pieces = chain([(kv, batch.spans[0])], self._elsewhere.pieces(layer, batch.spans[0]))
+            return streamed.attend(route, q, pieces, scoring, self._kernels)
         outputs, first = [], 0
         for route, batch in batches:
             queries = q if len(batches) == 1 else q[first : first + batch.query_count]

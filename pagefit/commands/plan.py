@@ -8,13 +8,9 @@ from pagefit.attention import device
 from pagefit.attention.policy import Gpu
 from pagefit.config import Settings
 from pagefit.engine import startup
-from pagefit.engine.capacity import (
-    BudgetTooSmall,
-    PoolSizes,
-    flags_for,
-    plan_capacity,
-    step_tokens,
-)
+from pagefit.engine.budget import BudgetTooSmall, flags_for, plan_capacity
+from pagefit.engine.capacity import PoolSizes, long_route, step_tokens
+from pagefit.engine.disk.sizes import disk_bytes, streamed_bytes
 from pagefit.engine.policy import Policy
 from pagefit.errors import StartupError
 from pagefit.models.checkpoint import open_config
@@ -40,7 +36,11 @@ class Answer:
     kv_bytes: int
     state_bytes: int
     workspace_bytes: int
+    staging_bytes: int
     peak_bytes: int
+    disk_bytes: int
+    read_bytes_per_token: int  # of the reply, at the end of the context
+    prompt_read_bytes: int
     reason: str
 
 
@@ -54,7 +54,12 @@ def plan(settings: Settings, context: int | None, named: Device | None) -> Answe
     """Without a context, for the longest that fits."""
     gpu = device.current_gpu() if named is None else None if named == "cpu" else named
     options, budget = settings.engine_options(), _budget_bytes(settings, gpu)
-    model = sketch_model(open_config(settings.model), gpu, settings.dtype, settings.random_weights)
+    model = sketch_model(
+        open_config(settings.model, settings.adapter_path),
+        gpu,
+        settings.dtype,
+        settings.random_weights,
+    )
     footprint, window = startup.expected_footprint(model, gpu, options), model.geometry.max_context
     try:
         capacity = plan_capacity(footprint, model.sizes, budget, options)
@@ -64,8 +69,14 @@ def plan(settings: Settings, context: int | None, named: Device | None) -> Answe
     context = context or max_context or options.max_context or window
 
     policy, route = Policy(footprint, step_tokens(gpu, options)), options.prefill_route
-    allowance = max(capacity.allowance_bytes if capacity else 0, policy.least_bytes(context, route))
-    chosen = policy.choose(context, allowance, route)
+    allowance, resident = capacity.allowance_bytes if capacity else 0, context
+    held = PoolSizes(footprint, policy.step_tokens).bytes(context, 1)
+    states = PoolSizes(footprint, policy.step_tokens).bytes(0, 1)
+    if capacity and 0 < capacity.resident_context < context:
+        policy, route = capacity.long_policy(footprint), long_route(route)
+        allowance, resident = capacity.workspace_bytes, capacity.resident_context
+        held = capacity.kv_bytes + states
+    chosen = policy.choose(context, max(allowance, policy.least_bytes(context, route)), route)
     assert chosen is not None
     if context > window:
         reason = f"The model's window is {window:,} tokens."
@@ -75,8 +86,8 @@ def plan(settings: Settings, context: int | None, named: Device | None) -> Answe
         limit = f"With these flags the longest context is {max_context:,} tokens."
         flags = flags_for(context, footprint, model.sizes, budget, options)
         reason = f"{limit if capacity else reason} {context:,} tokens are served with {flags}."
-    pool = PoolSizes(footprint, policy.step_tokens)
-    held, states = pool.bytes(context, 1), pool.bytes(0, 1)
+    staging = capacity.staging.total_bytes if capacity else 0
+    chunk_starts = range(0, context, chosen.chunk_tokens)
     return Answer(
         fits=context <= max_context,
         device=gpu or "cpu",
@@ -90,7 +101,11 @@ def plan(settings: Settings, context: int | None, named: Device | None) -> Answe
         kv_bytes=held - states,
         state_bytes=states,
         workspace_bytes=chosen.workspace_bytes,
-        peak_bytes=model.sizes.total_bytes + held + chosen.workspace_bytes,
+        staging_bytes=staging,
+        peak_bytes=model.sizes.total_bytes + held + chosen.workspace_bytes + staging,
+        disk_bytes=disk_bytes(footprint, context) if resident < context else 0,
+        read_bytes_per_token=streamed_bytes(footprint, context, resident),
+        prompt_read_bytes=sum(streamed_bytes(footprint, at, resident) for at in chunk_starts),
         reason=reason,
     )
 
@@ -110,8 +125,12 @@ def _table(model: str, answer: Answer) -> str:
         "KV cache": answer.kv_bytes,
         "States": answer.state_bytes,
         "Workspace": answer.workspace_bytes,
+        "Staging": answer.staging_bytes,
         "Peak": answer.peak_bytes,
         "Budget": answer.budget_bytes,
+        "Disk": answer.disk_bytes,
+        "Read by prompt": answer.prompt_read_bytes,
+        "Read per token": answer.read_bytes_per_token,
     }
     rows = {name: format_size(size) for name, size in sizes.items() if size}
     rows |= {"Route": answer.route, "Chunk": f"{answer.chunk:,}"}

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from pagefit.attention.policy import Plan
-from pagefit.engine.capacity import Capacity, flags_for
-from pagefit.engine.options import EngineOptions
+from pagefit.engine.budget import flags_for
+from pagefit.engine.capacity import Capacity, long_route
+from pagefit.engine.options import EngineOptions, RouteChoice
 from pagefit.engine.policy import Policy
 from pagefit.engine.request import ContextTooLong, InvalidRequest, Request
+from pagefit.engine.sequence import Sequence
 from pagefit.models.geometry import WeightSizes
 from pagefit.sizes import format_size
 
@@ -18,19 +20,33 @@ class Admission:
     weights: WeightSizes
     options: EngineOptions
 
-    def plan(self, request: Request) -> Plan:
+    def sequence(self, request: Request) -> Sequence:
         self._check_length(request)
         self._check_tokens(request)
-        route = request.route or self.options.prefill_route
-        if route == "fused" and (why := self.policy.footprint.target.kernels.why_not_fused):
-            raise InvalidRequest("route", f"The fused route cannot run: {why}.")
-        final_tokens, offered = self.capacity.max_context, self.capacity.allowance_bytes
+        capacity, route = self.capacity, request.route or self.options.prefill_route
+        final_tokens, resident = capacity.max_context, capacity.resident_context
         if request.max_tokens is not None:
-            final_tokens = min(len(request.prompt) + request.max_tokens, final_tokens)
+            final_tokens = min(len(request.prompt) + max(request.max_tokens, 1), final_tokens)
+        plan = long_plan = None
+        if fits := not resident or len(request.prompt) < resident:
+            tokens = min(final_tokens, resident or final_tokens)
+            plan = self._plan(self.policy, request, route, tokens, capacity.allowance_bytes)
+        if resident and final_tokens > resident:
+            # Only a request that asks for it by itself is refused the route that cannot stream.
+            route = route if request.route and not fits else long_route(route)
+            policy = capacity.long_policy(self.policy.footprint)
+            long_plan = self._plan(policy, request, route, final_tokens, capacity.workspace_bytes)
+        return Sequence(request, capacity.max_context, plan or long_plan, long_plan)
+
+    def _plan(
+        self, policy: Policy, request: Request, route: RouteChoice, final_tokens: int, offered: int
+    ) -> Plan:
+        if obstacle := policy.obstacle(route):
+            raise InvalidRequest("route", f"The {route} route cannot run: {obstacle}.")
         asked = offered if request.workspace_bytes is None else request.workspace_bytes
-        if plan := self.policy.choose(final_tokens, min(asked, offered), route):
+        if plan := policy.choose(final_tokens, min(asked, offered), route):
             return plan
-        least = self.policy.least_bytes(final_tokens, route)
+        least = policy.least_bytes(final_tokens, route)
         needs = (
             f"At {final_tokens:,} tokens, prompt and reply together, this request needs "
             f"{format_size(least, round_up=True)} of workspace"

@@ -40,6 +40,10 @@ class Stats:
     memory_budget_bytes: int = 0
     pages_cached: int = 0  # held by the prefix cache alone
     set_aside: int = 0  # how often a request has had to give up its pages
+    disk_used_bytes: int = 0
+    disk_queued_bytes: int = 0  # waiting to be written
+    disk_streamed_bytes: int = 0  # read for the steps of long contexts, in all
+    disk_lost_pages: int = 0  # of evicted prefixes, which the disk did not take
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +82,7 @@ class Engine:
         self._options = options
         self._on_failure = on_failure
         self._stats = Stats()
+        self._disk_stats: abc.Callable[[], dict[str, int]] = dict
         self._started: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
@@ -103,7 +108,8 @@ class Engine:
             self._thread.join()
 
     def stats(self) -> Stats:
-        return replace(self._stats, waiting=self._stats.waiting + len(self._arrived))
+        waiting = self._stats.waiting + len(self._arrived)
+        return replace(self._stats, waiting=waiting, **self._disk_stats())
 
     def submit(self, requests: abc.Sequence[Request], listener: Listener) -> Ticket:
         """Take all the requests, or raise `Refused` and take none."""
@@ -112,7 +118,7 @@ class Engine:
             raise InvalidRequest(
                 "n", f"That is {len(requests)} completions; the server takes {limit} at once."
             )
-        sequences = [Sequence(r, self.max_context, self._admission.plan(r)) for r in requests]
+        sequences = [self._admission.sequence(request) for request in requests]
         ticket = Ticket(listener, sequences, self._cancel)
         with self._changed:
             if self._closed:
@@ -144,22 +150,25 @@ class Engine:
             log.exception("The engine cannot go on")
             self.failure = f"The engine has stopped: {type(error).__name__}: {error}"
         finally:
-            with self._changed:
-                self._closed = True
-                left = list(self._live)
-            self._report(
-                [(s, Failed(self.failure or "The server is shutting down.")) for s in left]
-            )
+            self._fail_the_rest()
+            self._disk_stats = dict  # or the pools would outlive this thread
             if self.failure:
                 self._on_failure()
             # Left to the thread's destructors, this races with the end of the process on CUDA.
             mx.clear_streams()
 
+    def _fail_the_rest(self) -> None:
+        with self._changed:
+            self._closed = True
+            left = list(self._live)
+        self._report([(s, Failed(self.failure or "The server is shutting down.")) for s in left])
+
     def _prepare(self) -> Loop:
-        self._admission, scheduler, runner = startup.prepare(self._load(), self._options)
-        self.capacity, self.resting_bytes = self._admission.capacity, runner.resting_bytes
+        self._admission, loop = startup.prepare(self._load(), self._options, self._report)
+        self.capacity, self.resting_bytes = self._admission.capacity, loop.runner.resting_bytes
         self.max_context = self.capacity.max_context
-        return Loop(scheduler, runner, self._report)
+        self._disk_stats = loop.disk_stats
+        return loop
 
     def _serve(self, loop: Loop) -> None:
         self._publish(loop)
@@ -168,6 +177,8 @@ class Engine:
             self._publish(loop)
             loop.step()
             self._publish(loop)
+        self._fail_the_rest()
+        loop.close()
         mx.synchronize()
 
     def _take_changes(self, loop: Loop) -> bool:
@@ -185,16 +196,17 @@ class Engine:
 
     def _publish(self, loop: Loop) -> None:
         scheduler = loop.scheduler
+        long = sum(not sequence.ended for sequence in scheduler.too_long)
         self._stats = Stats(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            running=len(scheduler.running) + (long > 0),
+            waiting=len(scheduler.waiting) + max(long - 1, 0),
             pages_used=scheduler.pages_used,
             pages_total=scheduler.pages_total,
             pages_cached=scheduler.pages_cached,
             set_aside=scheduler.set_aside,
             memory_budget_bytes=self.capacity.budget_bytes,
             steps=loop.steps,
-            peak_memory_bytes=mx.get_peak_memory(),
+            peak_memory_bytes=mx.get_peak_memory() + loop.unseen_bytes,
         )
 
     def _report(self, events: list[tuple[Sequence, Event]]) -> None:

@@ -20,11 +20,13 @@ class Ledger:
     """A page in several reservations counts once. One that only the cache keeps is as good as
     free. Sharing ends as windows move on, so every reservation is renewed before each step."""
 
-    def __init__(self, groups: Sequence[LayerGroup], pools: Sequence[PagePool]) -> None:
+    def __init__(
+        self, groups: Sequence[LayerGroup], pools: Sequence[PagePool], set_apart: Sequence[int]
+    ) -> None:
         self.refunds = 0  # how often a reservation has shrunk or ended
         self._groups = groups
         self._pools = pools
-        self._unpromised = [pool.size for pool in pools]
+        self._unpromised = [pool.size - pages for pool, pages in zip(pools, set_apart, strict=True)]
         self._reserved: dict[Hashable, list[int]] = {}
 
     def reserve(self, holder: Hashable, tokens: int, chunk_tokens: int) -> bool:

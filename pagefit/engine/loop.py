@@ -1,13 +1,17 @@
 """Step after step: schedule, run, and turn what was drawn into events."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable
 
+from pagefit.attention.step import Elsewhere
+from pagefit.engine.progress import Progress
 from pagefit.engine.request import Event, Failed, Finished, PromptScored
 from pagefit.engine.runner import Draw, Runner
-from pagefit.engine.sampler import NO_TOKEN
+from pagefit.engine.sampler import NO_TOKEN, why_no_token
 from pagefit.engine.scheduler import Scheduler
 from pagefit.engine.sequence import Chunk, Sequence
+from pagefit.errors import RequestFault
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +22,9 @@ class Loop:
     def __init__(self, scheduler: Scheduler, runner: Runner, report: Report) -> None:
         self.scheduler = scheduler
         self.steps = 0
-        self._runner = runner
+        self.unseen_bytes = 0  # of the budget, by MLX's allocator
+        self._progress = Progress()
+        self.runner = runner
         self._report = report
         self._in_flight: tuple[list[Chunk], Draw] | None = None
 
@@ -26,30 +32,39 @@ class Loop:
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
 
+    def disk_stats(self) -> dict[str, int]:
+        """Any thread may call this."""
+        return {}
+
     def step(self) -> None:
-        """On a GPU the model pass is launched before the last step's tokens are read, and
+        self._run(self.scheduler.schedule(), None, overlap=self.runner.overlaps)
+
+    def close(self) -> None:
+        """The last call, if all went well."""
+
+    def fail(self, sequences: Iterable[Sequence], message: str) -> None:
+        self._emit([(sequence, Failed(message)) for sequence in sequences if not sequence.ended])
+
+    def _run(self, chunks: list[Chunk], elsewhere: Elsewhere | None, *, overlap: bool) -> None:
+        """With overlap the model pass is launched before the last step's tokens are read, and
         sampling after, when penalties can count those tokens. A fault fails the step's requests."""
-        chunks = self.scheduler.schedule()
         try:
             previous = self._in_flight[1] if self._in_flight else None
-            forward = self._runner.forward(chunks, previous) if chunks else None
+            forward = self.runner.forward(chunks, previous, elsewhere) if chunks else None
             self._collect()
             if forward is not None:
-                self._in_flight = chunks, self._runner.draw(forward)
+                self._in_flight = chunks, self.runner.draw(forward)
                 self.steps += 1
-            if not self._runner.overlaps:
+            if not overlap:
                 self._collect()
         except Exception as error:
-            log.exception("A step failed")
+            log.error("A step failed: %s", error, exc_info=not isinstance(error, RequestFault))
             try:
                 self._collect()
             except Exception:
                 log.exception("So did the step before it")
             self._fail_step(chunks, error)
-            self._runner.settle()
-
-    def fail(self, sequences: Iterable[Sequence], message: str) -> None:
-        self._emit([(sequence, Failed(message)) for sequence in sequences if not sequence.ended])
+            self.runner.settle()
 
     def _fail_step(self, chunks: list[Chunk], error: Exception) -> None:
         for chunk in chunks:
@@ -67,12 +82,14 @@ class Loop:
             raise
         events: list[tuple[Sequence, Event]] = []
         chunk_of = {chunk.sequence: chunk for chunk in chunks}
+        now_s = time.monotonic()
         for sequence, token, score in drawn:
             self.scheduler.confirm(chunk_of[sequence], sound=token != NO_TOKEN)
+            self._progress.note(chunk_of[sequence], now_s)
             if sequence.ended or not chunk_of[sequence].draws:
                 continue
             if token == NO_TOKEN:
-                events.append((sequence, Failed(_NOT_FINITE)))
+                events.append((sequence, Failed(why_no_token(sequence))))
                 continue
             if sequence.request.score_prompt and not sequence.generated:
                 events.append((sequence, PromptScored(tuple(sequence.prompt_scores))))
@@ -86,8 +103,7 @@ class Loop:
         self._report(events)
 
 
-_NOT_FINITE = "The model's logits are not finite. If it runs in float16, try --dtype bfloat16."
-
-
 def _describe(error: Exception) -> str:
+    if isinstance(error, RequestFault):
+        return str(error)
     return f"The model failed during this request: {type(error).__name__}: {error}"

@@ -16,6 +16,7 @@ class Kept:
     page: int  # ABSENT once the claim has lapsed
     depth: int  # how many pages of the sequence end with this one
     worth: int  # it is evicted as if it had been let go this many ticks later
+    on_evict: Callable[[], None] = lambda: None  # while the page still holds what was kept
     on_lapse: Callable[[], None] = lambda: None
 
 
@@ -40,11 +41,23 @@ class PagePool:
     def used(self) -> int:
         return self.size - len(self._free) - len(self._idle)
 
+    def next_to_evict(self) -> tuple[int, int, int] | None:
+        """Its place in the order, which ends with the page."""
+        order = self._eviction_order
+        while order and self._idle.get(order[0][-1]) is not order[0]:
+            heapq.heappop(order)
+        return order[0] if order else None
+
+    def evict(self) -> None:
+        if (item := self.next_to_evict()) is None:
+            raise RuntimeError("A page was taken that no reservation had promised.")
+        kept = self.kept[item[-1]]
+        kept.on_evict()
+        self.forget(kept)
+
     def take(self) -> int:
-        while not self._free:
-            item = heapq.heappop(self._eviction_order)
-            if self._idle.get(item[-1]) is item:
-                self.forget(self.kept[item[-1]])
+        if not self._free:
+            self.evict()
         page = self._free.pop()
         self._references[page] = 1
         return page
@@ -95,28 +108,36 @@ class PageTable:
     def __init__(self, pool: PagePool, window: int | None) -> None:
         self._pool = pool
         self._window = window
-        self._dropped = 0
+        self.first = 0  # the index in the sequence of the first page that it holds
         # Replaced, never changed, because a plan in flight may still refer to it.
         self.pages = np.empty(0, np.int32)
 
     def advance(self, position: int, count: int) -> Span:
         """Make room for `count` tokens from `position`, and say what they can attend to."""
         self.trim(position)
-        missing = pages_for(position + count) - self._dropped - len(self.pages)
+        missing = pages_for(position + count) - self.first - len(self.pages)
         if missing > 0:
             taken = np.array([self._pool.take() for _ in range(missing)], np.int32)
             self.pages = np.concatenate([self.pages, taken])
-        return Span(position, count, self._dropped * PAGE_TOKENS, position + count, self.pages)
+        return Span(position, count, self.first * PAGE_TOKENS, position + count, self.pages)
 
     def adopt(self, first: int, pages: list[int]) -> None:
-        """Start an empty table from computed pages. `first` is the index of the first."""
+        """Start an empty table from computed pages, of which ABSENT ones are still to be loaded."""
         for page in pages:
-            self._pool.share(page)
-        self._dropped, self.pages = first, np.array(pages, np.int32)
+            if page != ABSENT:
+                self._pool.share(page)
+        self.first, self.pages = first, np.array(pages, np.int32)
+
+    def fill_holes(self) -> list[int]:
+        """Take a page for each that is ABSENT, and return those."""
+        holes = np.flatnonzero(self.pages == ABSENT)
+        self.pages = self.pages.copy()
+        self.pages[holes] = taken = [self._pool.take() for _ in holes]
+        return taken
 
     def exchange(self, twins: Mapping[int, int]) -> None:
         """Give up pages, by index, for others that hold the same."""
-        held = {i - self._dropped: page for i, page in twins.items() if i >= self._dropped}
+        held = {i - self.first: page for i, page in twins.items() if i >= self.first}
         if held:
             self.pages = self.pages.copy()
         for at, page in held.items():
@@ -126,18 +147,22 @@ class PageTable:
 
     def trim(self, position: int) -> None:
         """Release the pages that no query from `position` on can see."""
-        self._drop(first_visible_page(self._window, position) - self._dropped)
+        self.drop_before(first_visible_page(self._window, position))
+
+    def drop_before(self, index: int) -> None:
+        self._drop(index - self.first)
 
     def clear(self) -> None:
         self._drop(len(self.pages))
-        self._dropped = 0
+        self.first = 0
 
     def _drop(self, count: int) -> None:
         if count > 0:
             for page in self.pages[:count].tolist():
-                self._pool.release(page)
+                if page != ABSENT:
+                    self._pool.release(page)
             self.pages = self.pages[count:]
-            self._dropped += count
+            self.first += count
 
 
 class StateTable(PageTable):

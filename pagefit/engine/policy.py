@@ -7,7 +7,7 @@ the same plan.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from pagefit.attention.plan import PrefillRoute
+from pagefit.attention.plan import PAGE_TOKENS, PrefillRoute
 from pagefit.attention.policy import (
     DECODE_MAX_QUERIES,
     MAX_PARTIALS,
@@ -15,11 +15,12 @@ from pagefit.attention.policy import (
     chunk_route,
     launch_queries,
 )
+from pagefit.engine.disk.sizes import tail_pages
 from pagefit.engine.options import RouteChoice
 from pagefit.models.footprint import Footprint, Work
 from pagefit.sizes import format_size
 
-MOST_SAMPLING_ARRAYS = 34
+MOST_SAMPLING_ARRAYS = 36
 """The arrays as long as the vocabulary that the sampler makes for a row with every option."""
 
 # Smaller chunks starve the matmuls, so the route changes before the chunk goes below this.
@@ -31,6 +32,7 @@ _SMALLEST_CHUNK_TOKENS = 16
 class Policy:
     footprint: Footprint
     step_tokens: int
+    window_tokens: int = 0  # if it plans for contexts that are streamed from disk
 
     def choose(self, final_tokens: int, allowance_bytes: int, wanted: RouteChoice) -> Plan | None:
         """None if nothing fits. `least_bytes` then says what would."""
@@ -43,6 +45,9 @@ class Policy:
 
     def least_bytes(self, final_tokens: int, wanted: RouteChoice) -> int:
         return min(plan.workspace_bytes for plan in self._plans(final_tokens, wanted))
+
+    def fastest_bytes(self, final_tokens: int, wanted: RouteChoice) -> int:
+        return next(self._plans(final_tokens, wanted)).workspace_bytes
 
     def full_speed_bytes(self, final_tokens: int, wanted: RouteChoice) -> int:
         """The least that lets some route take whole steps."""
@@ -63,13 +68,32 @@ class Policy:
         ending = footprint.logits_bytes(len(works)) + footprint.sampling_bytes(MOST_SAMPLING_ARRAYS)
         return max(blocks.peak, blocks.carried + ending)
 
+    def routes(self) -> list[PrefillRoute]:
+        """Those that can run, fastest first."""
+        # On Apple's GPUs MLX's matmuls are reported to beat a fused kernel, while they fit.
+        order: list[PrefillRoute] = ["composed", "fused", "tiled"]
+        if self.footprint.target.gpu == "cuda":
+            order = ["fused", "composed", "tiled"]
+        return [route for route in order if not self.obstacle(route)]
+
+    def obstacle(self, route: RouteChoice) -> str:
+        """Why the route cannot run, if it cannot."""
+        target = self.footprint.target
+        if route == "composed" and target.kv_bits:
+            return "it would expand the whole of a quantised KV cache"
+        if route == "composed" and self.window_tokens:
+            return "it needs all keys in memory at once, and this context is longer than that"
+        if route == "fused" and not target.kernels.fused:
+            return target.kernels.why_not_fused or "it has no kernel here"
+        return ""
+
     def _plans(self, final_tokens: int, wanted: RouteChoice) -> Iterator[Plan]:
         """Fastest first."""
         chunks = [min(self.step_tokens, final_tokens)]
         while chunks[-1] > _SMALLEST_CHUNK_TOKENS:  # each the next power of two down
             chunks.append(2 ** ((chunks[-1] - 1).bit_length() - 1))
         fast = [chunk for chunk in chunks if chunk >= _FULL_SPEED_TOKENS] or chunks[:1]
-        routes = self._routes() if wanted == "auto" else [wanted]
+        routes = self.routes() if wanted == "auto" else [wanted]
         # On a GPU the tiled route is far slower than the smallest chunk of any other.
         last = [routes.pop()] if self.footprint.target.gpu and len(routes) > 1 else []
         pairs = [(route, chunk) for route in routes for chunk in fast]
@@ -78,17 +102,6 @@ class Policy:
         for route, chunk in pairs:
             if route != "composed" or chunk == chunks[-1] or self._is_brief(chunk, final_tokens):
                 yield Plan(route, chunk, self._plan_bytes(route, chunk, final_tokens))
-
-    def _routes(self) -> list[PrefillRoute]:
-        target = self.footprint.target
-        if not target.kernels.fused:
-            return ["composed", "tiled"]
-        # On Apple's GPUs MLX's matmuls are reported to beat a fused kernel, while they fit.
-        return (
-            ["fused", "composed", "tiled"]
-            if target.gpu == "cuda"
-            else ["composed", "fused", "tiled"]
-        )
 
     def _is_brief(self, chunk: int, keys: int) -> bool:
         """Whether MLX's attention stays inside the bound on one launch, as ours always does."""
@@ -100,12 +113,14 @@ class Policy:
         most_split = MAX_PARTIALS // (2 * self.footprint.geometry.heads)
         peaks = chunk, max(most_split, 1), DECODE_MAX_QUERIES
         counts = {min(chunk, count) for count in peaks}
-        works = (Work(chunk_route(count, route), count, final_tokens) for count in counts)
+        piece = self.window_tokens and max(self.window_tokens, tail_pages(chunk) * PAGE_TOKENS)
+        works = (Work(chunk_route(count, route), count, final_tokens, piece) for count in counts)
         return max(self.step_bytes([work], worst=True) for work in works)
 
     def _reason(self, plan: Plan, fastest: Plan | None, allowance: int, wanted: RouteChoice) -> str:
+        spilled = " over pages on disk" if self.window_tokens else ""
         own = (
-            f"{plan.route} in chunks of {plan.chunk_tokens:,} takes "
+            f"{plan.route} in chunks of {plan.chunk_tokens:,}{spilled} takes "
             f"{format_size(plan.workspace_bytes)} of an allowance of {format_size(allowance)}"
         )
         if fastest:

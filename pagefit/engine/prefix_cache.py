@@ -22,6 +22,9 @@ class NoCache:
         """Give a sequence that has computed nothing the longest prefix there is, or set its
         `awaited` if an older sequence is about to compute a longer one."""
 
+    def reserved(self, sequence: Sequence) -> None:
+        """The ledger has promised the sequence its pages."""
+
     def release(self, sequence: Sequence) -> None:
         """The sequence is about to let go of its pages."""
 
@@ -77,9 +80,8 @@ class PrefixCache(NoCache):
         sequence.awaited = depth * PAGE_TOKENS
         if trail.leader:
             self._trails[trail.leader].landmarks.add(depth, Worth.FORK)
-        elif hit:
-            self._adopt(sequence, path[:hit])
-            trail.published = hit
+        else:
+            self._start(sequence, path, hit)
 
     def release(self, sequence: Sequence) -> None:
         if trail := self._trails.pop(sequence, None):
@@ -171,10 +173,16 @@ class PrefixCache(NoCache):
             return any(chunk.sequence is sequence for chunk in self._unpublished)
         return trail.published < depth and not sequence.tainted
 
+    def _start(self, sequence: Sequence, path: Path, hit: int) -> None:
+        if hit:
+            self._adopt(sequence, path[:hit])
+            self._trails[sequence].published = hit
+
     def _adopt(self, sequence: Sequence, path: Path) -> None:
         for index, (group, table) in enumerate(zip(self._groups, sequence.tables, strict=True)):
             first = first_needed(group, len(path))
-            table.adopt(first, [node.kept[index].page for node in path[first:]])
+            claims = (node.kept.get(index) for node in path[first:])
+            table.adopt(first, [kept.page if kept else ABSENT for kept in claims])
         sequence.computed = len(path) * PAGE_TOKENS
         self._value(sequence, Worth.PROMPT)
 

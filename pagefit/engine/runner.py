@@ -9,7 +9,7 @@ from pagefit.attention.pacing import Pacer
 from pagefit.attention.plan import StepPlan
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.recurrent import StatePool
-from pagefit.attention.step import Pace, Pools, Step
+from pagefit.attention.step import Elsewhere, Pace, Pools, Step
 from pagefit.engine.capacity import Capacity
 from pagefit.engine.request import Score
 from pagefit.engine.sampler import arrays_needed, sample
@@ -59,10 +59,15 @@ class Runner:
         self._model = model
         self._footprint = footprint
         self._kernels = footprint.target.kernels
-        self._pools = _allocate(model, capacity)
+        self.pools = _allocate(model, capacity, footprint.target.kv_bits)
         self._workspace_bytes = capacity.workspace_bytes
+        self._piece_tokens = capacity.piece_tokens
+        self.come_to_rest()
+
+    def come_to_rest(self) -> None:
+        """All that has been allocated so far is there to stay: weights, pools and buffers."""
         mx.synchronize()
-        self.resting_bytes = mx.get_active_memory()  # the weights and pools
+        self.resting_bytes = mx.get_active_memory()
         self._pacer = Pacer(self.resting_bytes, runs_ahead=self.overlaps)
 
     @property
@@ -70,16 +75,18 @@ class Runner:
         """Whether a step may be built while the last one runs. A scatter would copy the pool."""
         return self._kernels.write is not None
 
-    def forward(self, chunks: list[Chunk], previous: Draw | None) -> Forward:
+    def forward(
+        self, chunks: list[Chunk], previous: Draw | None, elsewhere: Elsewhere | None = None
+    ) -> Forward:
         # Neighbours share a call: of attention on one route, of the delta rule at one length.
         chunks = sorted(chunks, key=lambda chunk: (chunk.route, chunk.count))
-        blocks = self._footprint.blocks(
-            [Work(c.route, c.count, c.position + c.count) for c in chunks]
-        )
+        piece = self._piece_tokens if elsewhere else 0
+        blocks = self._footprint.blocks([Work(c.route, c.count, c.end, piece) for c in chunks])
         room_bytes = self._room_bytes(chunks)
         self._pacer.ceiling_bytes = self.resting_bytes + room_bytes
         self._pacer.make_room(blocks.carried + blocks.mlp)
-        hidden = self._model.hidden(_input_tokens(chunks, previous), self._step(chunks, blocks))
+        step = self._step(chunks, blocks, elsewhere)
+        hidden = self._model.hidden(_input_tokens(chunks, previous), step)
 
         ends = np.cumsum([chunk.count for chunk in chunks]).tolist()
         spare_bytes = room_bytes - blocks.carried
@@ -119,8 +126,8 @@ class Runner:
 
     def settle(self) -> None:
         """Finish the writes of a step that broke off. Raises if the pool is beyond use."""
-        mx.eval([(kv.keys, kv.values) for kv in self._pools.kv.values()])
-        mx.eval([(pool.states, pool.tails, pool.receipt) for pool in self._pools.states.values()])
+        mx.eval([kv.arrays for kv in self.pools.kv.values()])
+        mx.eval([(pool.states, pool.tails, pool.receipt) for pool in self.pools.states.values()])
         mx.synchronize()
 
     def _room_bytes(self, chunks: list[Chunk]) -> int:
@@ -130,7 +137,7 @@ class Runner:
             return sequence.plan.workspace_bytes
         return self._workspace_bytes
 
-    def _step(self, chunks: list[Chunk], blocks: Blocks) -> Step:
+    def _step(self, chunks: list[Chunk], blocks: Blocks, elsewhere: Elsewhere | None) -> Step:
         geometry = self._model.geometry
         plan = StepPlan(
             routes=tuple(chunk.route for chunk in chunks),
@@ -139,7 +146,9 @@ class Runner:
         groups = zip(geometry.groups, blocks.mixers, strict=True)
         mixers = {layer: size for group, size in groups for layer in group.layers}
         pace = Pace(self._pacer, mixers, blocks.mlp)
-        return Step(plan, geometry.groups, self._pools, geometry.heads, self._kernels, pace)
+        return Step(
+            plan, geometry.groups, self.pools, geometry.heads, self._kernels, pace, elsewhere
+        )
 
     def _score_prompt(self, chunk: Chunk, hidden: mx.array, spare_bytes: int) -> None:
         sequence, footprint = chunk.sequence, self._footprint
@@ -156,7 +165,7 @@ class Runner:
             sequence.prompt_scores += scores.read([top] * (stop - start))
 
 
-def _allocate(model: PagedModel, capacity: Capacity) -> Pools:
+def _allocate(model: PagedModel, capacity: Capacity, kv_bits: int | None) -> Pools:
     geometry, dtype = model.geometry, model.dtype
     kv, states = {}, {}
     for group, pages in zip(geometry.groups, capacity.pages, strict=True):
@@ -164,7 +173,9 @@ def _allocate(model: PagedModel, capacity: Capacity) -> Pools:
             if geometry.delta and group.recurrent:
                 states[layer] = StatePool.allocate(pages, geometry.delta, dtype)
             else:
-                kv[layer] = PagedKV.allocate(pages, geometry.kv_heads, geometry.head_dim, dtype)
+                kv[layer] = PagedKV.allocate(
+                    pages, geometry.kv_heads, geometry.head_dim, dtype, kv_bits
+                )
     return Pools(kv, states)
 
 

@@ -14,9 +14,16 @@ from pagefit.engine.request import Event, Finished, Generated, Request, Score
 
 
 class Sequence:
-    def __init__(self, request: Request, max_context: int, plan: Plan | None = None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        max_context: int,
+        plan: Plan | None = None,
+        long_plan: Plan | None = None,
+    ) -> None:
         self.request = request
         self.plan = plan or Plan()
+        self.long_plan = long_plan or self.plan  # should it outgrow the pool
         self.tokens = list(request.prompt)
         self.prompt_tokens = len(self.tokens)
         self.seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
@@ -28,6 +35,7 @@ class Sequence:
         self.computed = 0  # tokens whose keys are in pages, or in a step on its way there
         self.drawing = 0  # tokens that a step will draw, whose values the host has not seen
         self.awaited = 0  # tokens that an older sequence is computing for this one
+        self.loading = False  # its pages are on their way from disk
         self.tainted = False  # a step has left something in its pages that nobody may reuse
         self.tables: list[PageTable] = []
         self.generated: Counter[int] = Counter()
@@ -60,6 +68,13 @@ class Sequence:
         self.computed += count
         self.drawing += draws
         return Chunk(self, position, count, draws, spans)
+
+    def rewind(self) -> None:
+        """Let go of all pages."""
+        for table in self.tables:
+            table.clear()
+        self.computed = self.awaited = 0
+        self.loading = False
 
     def distinct_tokens(self) -> Indices:
         """Those of the prompt and the reply, for the repetition penalty."""

@@ -1,5 +1,6 @@
 """From a model whose weights are still on disk to a loop that is ready to serve."""
 
+import hashlib
 import logging
 from collections.abc import Mapping
 from functools import partial
@@ -7,13 +8,22 @@ from functools import partial
 import mlx.core as mx
 
 from pagefit.attention import device
+from pagefit.attention.plan import PAGE_TOKENS
 from pagefit.attention.policy import Gpu, Kernels, chunk_route
 from pagefit.attention.selfcheck import Heads, choose_kernels, expected_kernels
 from pagefit.attention.workspace import Target
 from pagefit.engine.admission import Admission
-from pagefit.engine.capacity import Capacity, plan_capacity
+from pagefit.engine.budget import plan_capacity
+from pagefit.engine.capacity import Capacity
+from pagefit.engine.disk.cache import DiskCache
+from pagefit.engine.disk.loop import DiskLoop
+from pagefit.engine.disk.sizes import spill_folder
+from pagefit.engine.disk.staging import Lanes
+from pagefit.engine.disk.store import Store
+from pagefit.engine.loop import Loop, Report
 from pagefit.engine.options import EngineOptions
 from pagefit.engine.policy import Policy
+from pagefit.engine.prefix_cache import PrefixCache
 from pagefit.engine.request import Request
 from pagefit.engine.runner import Runner
 from pagefit.engine.scheduler import Scheduler
@@ -26,7 +36,7 @@ from pagefit.sizes import format_size
 log = logging.getLogger(__name__)
 
 
-def prepare(model: PagedModel, options: EngineOptions) -> tuple[Admission, Scheduler, Runner]:
+def prepare(model: PagedModel, options: EngineOptions, report: Report) -> tuple[Admission, Loop]:
     geometry, gpu = model.geometry, device.current_gpu()
     budget = budget_bytes(options)
     # First as if every kernel will pass, so that a budget that is too small fails at once.
@@ -34,7 +44,7 @@ def prepare(model: PagedModel, options: EngineOptions) -> tuple[Admission, Sched
     mx.set_memory_limit(budget)
     mx.set_cache_limit(0)
 
-    kernels = choose_kernels(gpu, _heads(model), options.decode_splits)
+    kernels = choose_kernels(gpu, _heads(model, options), options.decode_splits)
     footprint = _footprint(model, gpu, kernels, options)
     capacity = plan_capacity(footprint, model.sizes, budget, options)
     log.info(capacity.describe())
@@ -47,8 +57,23 @@ def prepare(model: PagedModel, options: EngineOptions) -> tuple[Admission, Sched
     dtype, decode = device.dtype_name(model.dtype), kernels.decode or "portable"
     log.info("%s in %s on %s, %s decode.", geometry.family, dtype, gpu or "cpu", decode)
     fits = partial(_fits, policy, capacity.workspace_bytes)
-    scheduler = Scheduler(geometry.groups, capacity, fits=fits, prefix_cache=options.prefix_cache)
-    return Admission(policy, capacity, model.sizes, options), scheduler, runner
+    admission = Admission(policy, capacity, model.sizes, options)
+    cache = PrefixCache if options.prefix_cache else None
+    if (folder := spill_folder(options)) is None:
+        return admission, Loop(
+            Scheduler(geometry.groups, capacity, fits=fits, cache=cache), runner, report
+        )
+
+    identity = f"{model.fingerprint()} {dtype} {options.kv_bits} {PAGE_TOKENS}"
+    lanes = Lanes(runner.pools, geometry.groups)
+    store = Store(
+        folder, hashlib.sha256(identity.encode()).hexdigest(), lanes, capacity.staging, gpu
+    )
+    runner.come_to_rest()
+    log.info("The spill folder is %s, with %s in it.", folder, format_size(store.folder.used_bytes))
+    on_disk = partial(DiskCache, store=store) if cache else None
+    scheduler = Scheduler(geometry.groups, capacity, fits=fits, cache=on_disk)
+    return admission, DiskLoop(scheduler, runner, report, store)
 
 
 def budget_bytes(options: EngineOptions) -> int:
@@ -63,22 +88,25 @@ def budget_bytes(options: EngineOptions) -> int:
 
 def expected_footprint(model: PagedModel, gpu: Gpu | None, options: EngineOptions) -> Footprint:
     """For a device on which every kernel passes its check."""
-    kernels = expected_kernels(gpu, _heads(model), options.decode_splits)
+    kernels = expected_kernels(gpu, _heads(model, options), options.decode_splits)
     return _footprint(model, gpu, kernels, options)
 
 
 def _footprint(
     model: PagedModel, gpu: Gpu | None, kernels: Kernels, options: EngineOptions
 ) -> Footprint:
-    if options.prefill_route == "fused" and kernels.why_not_fused:
-        raise StartupError(f"--prefill-route fused cannot run: {kernels.why_not_fused}.")
     hopper = gpu is not None and device.limits(gpu).hopper
-    return Footprint(model.geometry, Target(gpu, model.dtype.size, kernels, hopper))
+    target = Target(gpu, model.dtype.size, kernels, hopper, kv_bits=options.kv_bits)
+    footprint, route = Footprint(model.geometry, target), options.prefill_route
+    if obstacle := Policy(footprint, 1).obstacle(route):
+        raise StartupError(f"--prefill-route {route} cannot run: {obstacle}.")
+    return footprint
 
 
-def _heads(model: PagedModel) -> Heads:
+def _heads(model: PagedModel, options: EngineOptions) -> Heads:
     geometry = model.geometry
-    return Heads(geometry.heads, geometry.kv_heads, geometry.head_dim, model.dtype, geometry.delta)
+    sizes = geometry.heads, geometry.kv_heads, geometry.head_dim
+    return Heads(*sizes, model.dtype, geometry.delta, kv_bits=options.kv_bits)
 
 
 def _fits(policy: Policy, workspace_bytes: int, shares: Mapping[Sequence, int]) -> bool:

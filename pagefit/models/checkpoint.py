@@ -74,7 +74,9 @@ def open_config(name: str, adapter_path: Path | None = None) -> Checkpoint:
     if not (folder / "config.json").is_file():
         raise StartupError(f"{name} has no config.json, so it is not a model in safetensors form.")
     config = _read_json(folder / "config.json")
-    return Checkpoint(name, folder, config, {}, Geometry.from_config(config), adapter)
+    geometry = Geometry.from_config(config)
+    branched = bool(adapter and adapter.kind != "full" and geometry.quantised_group)
+    return Checkpoint(name, folder, config, {}, replace(geometry, branched=branched), adapter)
 
 
 def _open_adapter(folder: Path) -> Adapter:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pagefit.attention.plan import PAGE_TOKENS, DeltaShape, LayerGroup, Route
+from pagefit.attention.policy import most_partials
 from pagefit.attention.workspace import Attention, Target
 from pagefit.models.geometry import Geometry
 
@@ -27,6 +28,7 @@ class Work(NamedTuple):
     route: Route
     queries: int
     end: int  # the position after its last query
+    piece: int = 0  # if its keys are streamed, the most that come at once
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ class Footprint:
             else self._attention(group, works, worst)
             for group in geometry.groups
         )
-        tables = sum(work.end // PAGE_TOKENS for work in works) * len(geometry.groups) * 4
+        keys = sum(min(work.end, work.piece or work.end) for work in works)
+        tables = keys // PAGE_TOKENS * len(geometry.groups) * 4
         return Blocks(
             mixers=tuple(around + mixer for mixer in mixers),
             mlp=around + self._mlp(tokens),
@@ -67,7 +70,9 @@ class Footprint:
 
     def logits_bytes(self, rows: int) -> int:
         geometry = self.geometry
-        each = self.target.itemsize + (_FLOAT if geometry.caps_logits else 0)
+        each = self.target.itemsize * (1 + geometry.branched) + (
+            _FLOAT if geometry.caps_logits else 0
+        )
         each = each * geometry.vocab_size + self._activations(geometry.hidden)
         scratch = self._rearranged(geometry.vocab_size) + self._split_matmuls(rows)
         return rows * each + scratch + _SMALL_ARRAYS_BYTES
@@ -83,6 +88,9 @@ class Footprint:
         states = sequences * delta.slot_bytes(_FLOAT) if delta else 0
         return self._activations(tokens * max(geometry.heads * geometry.head_dim, values)) + states
 
+    def page_bytes(self, group: LayerGroup) -> int:
+        return self.geometry.page_bytes(group, self.target.itemsize, self.target.kv_bits)
+
     def attention(self, group: LayerGroup) -> Attention:
         geometry = self.geometry
         sizes = geometry.heads, geometry.kv_heads, geometry.head_dim
@@ -93,10 +101,14 @@ class Footprint:
     def _attention(self, group: LayerGroup, works: Sequence[Work], worst: bool) -> int:
         geometry, layer = self.geometry, self.attention(group)
         by_route: dict[Route, list[tuple[int, int]]] = defaultdict(list)
-        for route, queries, end in works:
+        total = 0
+        for route, queries, end, piece in works:
             held = end if group.window is None else group.window + queries + PAGE_TOKENS
+            if piece and group.spills:
+                held = min(held, piece)
+                total += self._folding(route, queries, held)
             by_route[route].append((queries, min(end, held)))
-        total = sum(layer.route_bytes(r, lengths, worst=worst) for r, lengths in by_route.items())
+        total += sum(layer.route_bytes(r, lengths, worst=worst) for r, lengths in by_route.items())
         if len(by_route) > 1 or "composed" in by_route:  # joined, or put back in token order
             total += sum(map(layer.output_bytes, by_route.values()))
         # A gated layer projects twice the queries, and then norms a copy of one half.
@@ -105,6 +117,13 @@ class Footprint:
         # On the CPU a few tokens are rotated by a matrix each, which is made by rotating a basis.
         rotation = 0 if self.target.gpu else 6 * min(tokens, 8) * geometry.head_dim**2 * _FLOAT
         return total + self._activations(tokens * width) + rotation + self._rearranged(2 * width)
+
+    def _folding(self, route: Route, queries: int, keys: int) -> int:
+        """A piece's float32 partials, joined to the result so far, weighted and summed."""
+        kernels, rows = self.target.kernels, queries * self.geometry.heads
+        splits = kernels.decode_splits if route == "decode" else None
+        parts = most_partials(rows, keys, splits) if self.target.gpu and route != "tiled" else rows
+        return (4 * parts + 6 * rows) * (self.geometry.head_dim + 2) * _FLOAT
 
     def _delta(self, shape: DeltaShape, works: Sequence[Work]) -> int:
         tokens, values = sum(work.queries for work in works), shape.value_heads * shape.value_dim
@@ -143,6 +162,7 @@ class Footprint:
         """The counts are CUDA's, where they were measured. Metal gets twice the room, unmeasured.
         On the CPU, norms and rotations are chains of operations that work in float32."""
         gpu, itemsize = self.target.gpu, self.target.itemsize
+        elements *= 1 + self.geometry.branched
         return elements * (itemsize if gpu == "cuda" else 2 * itemsize if gpu else 3 * _FLOAT)
 
     def _split_matmuls(self, tokens: int) -> int:

@@ -41,6 +41,7 @@ class Geometry:
     gated: bool = False  # attention's output is
     caps_logits: bool = False
     quantised_group: int | None = None
+    branched: bool = False  # an adapter runs beside the projections
 
     def window(self, layer: int) -> int | None:
         return next(group.window for group in self.groups if layer in group.layers)

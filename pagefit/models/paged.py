@@ -29,6 +29,7 @@ class PagedModel:
     ) -> None:
         self.geometry = geometry
         self.sizes = unread.sizes
+        self.fingerprint = unread.fingerprint
         self._stock = stock.get("language_model", stock)
         self._body = self._stock.model
         self.dtype: mx.Dtype = self._body.norm.weight.dtype

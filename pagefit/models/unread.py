@@ -17,7 +17,7 @@ from pagefit.models.geometry import WeightSizes
 from pagefit.models.weights import Weights
 
 _MESSAGE_CHARACTERS = 300
-_BYTES_TO_DRAW = 16  # a random value takes bits, a uniform draw and its transforms
+_BYTES_TO_DRAW = 12  # a random value takes bits, a uniform draw and its transforms
 _DERIVED = ".gain"  # DoRA computes it from other weights, so it comes after them
 
 

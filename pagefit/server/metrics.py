@@ -78,8 +78,13 @@ class _EngineCollector(Collector):
             ("kv_pages", "Pages in the pool.", stats.pages_total),
             ("requests_running", "Choices being computed.", stats.running),
             ("requests_waiting", "Choices in the queue.", stats.waiting),
+            ("disk_used_bytes", "Our files in the spill folder.", stats.disk_used_bytes),
+            ("disk_queued_bytes", "Pages waiting to be written.", stats.disk_queued_bytes),
         ):
             yield GaugeMetricFamily(f"pagefit_{name}", meaning, value)
-        yield CounterMetricFamily(
-            "pagefit_requests_set_aside", "Times that a choice gave up its pages.", stats.set_aside
-        )
+        for name, meaning, value in (
+            ("requests_set_aside", "Times that a choice gave up its pages.", stats.set_aside),
+            ("disk_streamed_bytes", "Read for steps of long contexts.", stats.disk_streamed_bytes),
+            ("disk_lost_pages", "Evicted, and not taken by the disk.", stats.disk_lost_pages),
+        ):
+            yield CounterMetricFamily(f"pagefit_{name}", meaning, value)

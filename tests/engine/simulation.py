@@ -10,6 +10,7 @@ import pytest
 from pagefit.attention.plan import ABSENT, PAGE_TOKENS, LayerGroup
 from pagefit.engine.capacity import Capacity
 from pagefit.engine.loop import Loop
+from pagefit.engine.prefix_cache import PrefixCache
 from pagefit.engine.request import Failed, Finished, Request
 from pagefit.engine.sampler import NO_TOKEN
 from pagefit.engine.scheduler import Scheduler
@@ -57,7 +58,7 @@ class Model:
         self._contents = [np.full((pool.size, PAGE_TOKENS), POISON) for pool in pools]
         self._digests = {}
 
-    def forward(self, chunks, previous):
+    def forward(self, chunks, previous, elsewhere):
         fault, self.fault = self.fault, None
         if previous and previous.fails:  # the step that was built on it fails too
             self.harmed |= {chunk.sequence for chunk in chunks}
@@ -136,7 +137,9 @@ class Simulation:
         sizes |= {"max_context": max_context, "step_tokens": step_tokens, "pages": tuple(pages)}
         capacity = Capacity(**sizes | {"max_running": max_running})
         self.max_context, self._step_tokens, self._fits = max_context, step_tokens, fits
-        self.scheduler = Scheduler(groups, capacity, fits=fits, prefix_cache=prefix_cache)
+        self.scheduler = Scheduler(
+            groups, capacity, fits=fits, cache=PrefixCache if prefix_cache else None
+        )
         self.model = Model(groups, self.scheduler.pools, overlaps)
         self.loop = Loop(self.scheduler, self.model, self._listen)
         self.groups = groups

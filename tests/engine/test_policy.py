@@ -8,7 +8,8 @@ import pytest
 from pagefit.attention.plan import PAGE_TOKENS
 from pagefit.attention.policy import MAX_LAUNCH_FLOPS, Kernels, chunk_route
 from pagefit.attention.workspace import Target
-from pagefit.engine.capacity import BudgetTooSmall, PoolSizes, plan_capacity, smallest_budget
+from pagefit.engine.budget import BudgetTooSmall, plan_capacity, smallest_budget
+from pagefit.engine.capacity import PoolSizes
 from pagefit.engine.options import EngineOptions
 from pagefit.engine.policy import MOST_SAMPLING_ARRAYS, Policy
 from pagefit.engine.request import Request, Sampling
@@ -76,7 +77,8 @@ def test_no_launch_of_mlxs_attention_passes_the_bound_at_262k(route):
 
 def test_a_row_with_every_option_is_what_the_policy_counts():
     rules = Sampling(top_k=2, repetition_penalty=2, presence_penalty=1)
-    assert arrays_needed([Request([0], sampling=rules, top_logprobs=1)]) == MOST_SAMPLING_ARRAYS
+    request = Request([0], sampling=rules, top_logprobs=1, grammar=object())
+    assert arrays_needed([request]) == MOST_SAMPLING_ARRAYS
 
 
 @pytest.mark.parametrize("gpu", ["cuda", "metal", None])

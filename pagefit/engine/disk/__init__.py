@@ -1,0 +1,1 @@
+"""Pages on disk: evicted prefixes, and the keys and values of contexts beyond the pool."""

@@ -1,0 +1,108 @@
+"""What both directions between the pools and the spill folder share."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from pagefit.attention.plan import LayerGroup
+from pagefit.attention.step import Pools
+from pagefit.attention.transfer import page_bytes
+from pagefit.engine.disk.entry import Entry, Layout
+from pagefit.errors import RequestFault
+
+READERS = min(max((os.cpu_count() or 1) // 2, 2), 8)
+"""One thread cannot copy from the system's file cache as fast as a GPU takes the bytes."""
+
+_LEAST_SHARE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The pools' arrays, in the order in which files hold them."""
+
+    pools: Pools
+    groups: tuple[LayerGroup, ...]
+
+    def arrays(self, group: int) -> list[mx.array]:
+        """Not to be kept: on the CPU each step replaces them."""
+        return [a for layer in self.groups[group].layers for a in self.pools.arrays(layer)]
+
+    def layout(self, identity: str) -> Layout:
+        return Layout(
+            identity,
+            tuple(
+                {
+                    f"layers.{layer}.{name}": page_bytes(array)
+                    for layer in group.layers
+                    for name, array in zip(_names(group), self.pools.arrays(layer), strict=True)
+                }
+                for group in self.groups
+            ),
+        )
+
+
+def _names(group: LayerGroup) -> tuple[str, str]:
+    return ("state", "tail") if group.recurrent else ("keys", "values")
+
+
+class Read(NamedTuple):
+    entry: Entry
+    lane: int
+    first: int  # the index of a page in the entry
+    target: memoryview
+
+
+class Readers(ThreadPoolExecutor):
+    def __init__(self, on_damage: Callable[[Entry, OSError], None]) -> None:
+        super().__init__(READERS, "spill-reader")
+        self._on_damage = on_damage
+
+    def verify(self, entries: Iterable[Entry]) -> list[Future[None]]:
+        return [self.submit(self._attempt, entry, entry.verify) for entry in entries]
+
+    def read(self, reads: list[Read]) -> list[Future[None]]:
+        """In about equal shares, of whole pages."""
+        share_bytes = max(sum(len(read.target) for read in reads) // READERS, _LEAST_SHARE_BYTES)
+        shares: list[list[Read]] = []
+        left = 0
+        for entry, lane, index, target in reads:
+            size = entry.page_bytes(lane)
+            while target:
+                if left <= 0:
+                    shares.append([])
+                    left = share_bytes
+                part = target[: -(-left // size) * size]
+                shares[-1].append(Read(entry, lane, index, part))
+                index, target, left = (
+                    index + len(part) // size,
+                    target[len(part) :],
+                    left - len(part),
+                )
+        return [self.submit(self._read, share) for share in shares]
+
+    def _read(self, reads: list[Read]) -> None:
+        for entry, *place in reads:
+            self._attempt(entry, entry.read, *place)
+
+    def _attempt(self, entry: Entry, action: Callable[..., None], *arguments: object) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            self._on_damage(entry, error)
+            raise
+
+
+def cause(error: BaseException) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+def spill_fault(verb: str, folder: Path, error: OSError) -> RequestFault:
+    return RequestFault(
+        f"This context is too long for memory, and its KV cache cannot be {verb} {folder}: "
+        f"{cause(error)}. Free some room there, raise --spill-limit, or choose another --spill-dir."
+    )

@@ -1,0 +1,81 @@
+"""The spill folder with its threads and buffers, as the engine's thread holds it."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from pagefit.attention.policy import Gpu
+from pagefit.attention.transfer import HostBuffer, Move, host_buffer, page_bytes
+from pagefit.engine.disk.entry import Entry
+from pagefit.engine.disk.folder import Folder
+from pagefit.engine.disk.loader import Loader
+from pagefit.engine.disk.sizes import STREAM_BUFFERS, Staging
+from pagefit.engine.disk.staging import Lanes, Readers, cause
+from pagefit.engine.disk.window import Window
+from pagefit.engine.disk.writer import Writer
+from pagefit.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+
+class Store:
+    def __init__(
+        self, path: Path, identity: str, lanes: Lanes, staging: Staging, gpu: Gpu | None
+    ) -> None:
+        self.lanes = lanes
+        self.layout = lanes.layout(identity)
+        try:
+            self.folder = Folder(path, staging.limit_bytes, self.layout)
+        except OSError as error:
+            raise StartupError(
+                f"Cannot use {path} for spilled pages: {cause(error)}. Choose another --spill-dir."
+            ) from None
+        self.readers = Readers(self._on_damage)
+        outgoing, incoming = (
+            host_buffer(n, gpu) for n in (staging.write_bytes, staging.read_bytes)
+        )
+        _check_round_trip(incoming, lanes)
+        self.writer = Writer(self.folder, self.layout, lanes, outgoing)
+        self.loader = Loader(lanes, self.readers, incoming)
+        self.window = None
+        if staging.window_pages:
+            like = next(iter(lanes.pools.kv.values()))
+            arrays = [mx.zeros((staging.window_pages, *a.shape[1:]), a.dtype) for a in like.arrays]
+            mx.eval(arrays)
+            buffers = [host_buffer(staging.read_bytes, gpu) for _ in range(STREAM_BUFFERS)]
+            self.window = Window(like.with_arrays(arrays), buffers, lanes, self.readers, path)
+        self.unseen_bytes = staging.host_bytes if gpu == "cuda" else 0  # by MLX's allocator
+
+    def touch(self, entries: Iterable[Entry]) -> None:
+        """They were of use, so they are the last to be deleted."""
+        self.writer.submit(lambda: self.folder.touch(entries))
+
+    def close(self) -> None:
+        self.readers.shutdown(cancel_futures=True)
+        self.writer.close()
+
+    def _on_damage(self, entry: Entry, error: OSError) -> None:
+        log.warning("Giving up %s: %s.", entry.path, cause(error))
+        self.folder.disown(entry)
+        with suppress(RuntimeError):  # the writer has been shut down
+            self.writer.submit(lambda: self.folder.discard([entry]))
+
+
+def _check_round_trip(buffer: HostBuffer, lanes: Lanes) -> None:
+    """Like every kernel, the copies prove themselves on the actual device."""
+    array = lanes.arrays(0)[0]
+    move, own = Move(array, [array.shape[0] - 1], 0), buffer.bytes[: page_bytes(array)]
+    for pattern in (np.random.default_rng(0).bytes(len(own)), bytes(len(own))):
+        own[:] = pattern
+        buffer.deliver([move])
+        own[:] = b"\xff" * len(own)
+        buffer.fill([move])
+        if own.tobytes() != pattern:
+            raise StartupError(
+                "Pages do not survive a copy to the host and back on this device. "
+                "Start without --long-context and --spill-dir."
+            )

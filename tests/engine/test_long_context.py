@@ -1,0 +1,239 @@
+"""Contexts beyond the pool: the same answer as in memory, inside the budget, beside others."""
+
+import errno
+import os
+import time
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+
+from pagefit.engine.disk import entry, folder
+from pagefit.engine.request import ContextTooLong, Failed, Finished, InvalidRequest
+from pagefit.errors import StartupError
+from pagefit.sizes import MIB
+from tests.checkpoints import FAMILIES, write_checkpoint
+from tests.engine.driver import Replies, generate, greedy, running_engine
+from tests.engine.test_budget import DTYPE, held_to, smallest_budget
+from tests.engine.test_engine import prompt
+from tests.gpus import REAL_GPU
+
+SMALL_POOL = {"long_context": True, "kv_cache_tokens": 128}
+
+
+def entries(path):
+    return sorted(path.glob("pagefit-*.safetensors"))
+
+
+def scored(tokens, max_tokens, **fields):
+    return greedy(tokens, max_tokens, top_logprobs=0, **fields)
+
+
+def assert_same(replies, expected, tolerance=1e-4):
+    """A random model soon repeats itself, so the scores say more than the tokens."""
+    assert replies.endings == expected.endings
+    assert replies.tokens == expected.tokens
+    for own, theirs in zip(replies.events, expected.events, strict=True):
+        ours, others = ([e.score.logprob for e in events[:-1]] for events in (own, theirs))
+        assert ours == pytest.approx(others, abs=tolerance)
+
+
+def unbounded(model, *requests, **options):
+    with running_engine(model, **options) as engine:
+        return [generate(engine, request) for request in requests]
+
+
+def wait_until_idle(engine):
+    deadline = time.monotonic() + 30
+    while (stats := engine.stats()).pages_used or stats.disk_queued_bytes:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("dense"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_answers_as_it_would_in_memory(tmp_path, family):
+    model, request = write_checkpoint(tmp_path / "model", family), scored(prompt(700), 6)
+    (expected,) = unbounded(model, request)
+    with running_engine(model, spill_dir=tmp_path / "spill", **SMALL_POOL) as engine:
+        assert_same(generate(engine, request), expected)
+        wait_until_idle(engine)
+        assert engine.stats().disk_streamed_bytes
+
+
+def test_a_long_window_is_spilled_and_slides(tmp_path):
+    model = write_checkpoint(tmp_path / "model", "gemma3_text", sliding_window=1100)
+    requests = scored(prompt(1500), 4), scored([*prompt(1500), *prompt(200)], 4)
+    with running_engine(model, spill_dir=tmp_path / "spill", **SMALL_POOL) as engine:
+        for request, expected in zip(requests, unbounded(model, *requests), strict=True):
+            assert_same(replies := generate(engine, request), expected)
+    assert replies.ticket.cached_tokens(0) == 1472
+
+
+@pytest.mark.parametrize(
+    ("family", "bits"), [("llama", None), ("qwen3_5", None), ("llama", 8), ("qwen3_5", 4)]
+)
+def test_eight_times_the_room_stays_inside_the_budget(tmp_path, family, bits):
+    sizes = {"head_dim": 64, "num_attention_heads": 2, "max_position_embeddings": 8192}
+    model = write_checkpoint(tmp_path / "model", family, stored_as=mx.bfloat16, **sizes)
+    options = {"long_context": True, "spill_dir": tmp_path / "spill", "kv_bits": bits}
+    with held_to(
+        smallest_budget(model, max_context=8192, **options), model, **options, max_context=8192
+    ) as engine:
+        request = scored(prompt(8 * 32 * engine.capacity.pages[0]), 4)
+        replies = generate(engine, request)
+    (expected,) = unbounded(model, request, dtype=DTYPE, kv_bits=bits)
+    # Rounding to few bits turns the last bit of a float into a whole step.
+    assert_same(replies, expected, 0.05 if REAL_GPU or bits else 1e-4)
+
+
+def test_a_request_that_fits_never_touches_the_disk(dense, tmp_path):
+    with running_engine(dense, spill_dir=tmp_path, **SMALL_POOL) as engine:
+        replies = Replies(engine, [greedy(prompt(60), 30)]).wait()
+        assert replies.endings == [Finished("length")]
+        assert not entries(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma3_text"])
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_a_reply_goes_on_when_it_outgrows_the_pool(tmp_path, family, prefix_cache):
+    model, request = write_checkpoint(tmp_path / "model", family), scored(prompt(110), 190)
+    (expected,) = unbounded(model, request)
+    options = SMALL_POOL | {"spill_dir": tmp_path / "spill", "prefix_cache": prefix_cache}
+    with running_engine(model, **options) as engine:
+        assert_same(generate(engine, request), expected)
+    assert bool(entries(tmp_path / "spill")) == prefix_cache
+
+
+def test_others_are_served_while_a_long_one_runs(tmp_path):
+    model = write_checkpoint(tmp_path / "model", "qwen3_5")
+    requests = [scored(prompt(1200), 40), *(scored(prompt(100, seed), 5) for seed in range(3))]
+    expected = unbounded(model, *requests)
+    with running_engine(model, spill_dir=tmp_path / "spill", **SMALL_POOL) as engine:
+        long = Replies(engine, requests[:1])
+        for request, alone in zip(requests[1:], expected[1:], strict=True):
+            assert_same(generate(engine, request), alone)
+        assert not long.ended()
+        assert_same(long.wait(), expected[0])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma3_text"])
+def test_the_next_turn_of_a_long_context_starts_from_disk_after_a_restart(tmp_path, family):
+    model = write_checkpoint(tmp_path / "model", family)
+    first, second = scored(prompt(650), 2), scored([*prompt(650), *prompt(90)], 4)
+    (expected,) = unbounded(model, second)
+    for request in (first, second):
+        with running_engine(model, spill_dir=tmp_path / "spill", **SMALL_POOL) as engine:
+            replies = generate(engine, request)
+    assert replies.ticket.cached_tokens(0) == 640
+    assert_same(replies, expected)
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_what_the_pool_has_room_for_is_not_read_again(dense, tmp_path, repeated):
+    with running_engine(
+        dense, spill_dir=tmp_path, long_context=True, kv_cache_tokens=512, prefill_step_size=64
+    ) as engine:
+        if repeated:
+            generate(engine, greedy(prompt(700), 1))
+        replies = Replies(engine, [greedy(prompt(700), 10)])
+        replies.wait(lambda: replies.events[0])
+        before = engine.stats().disk_streamed_bytes
+        replies.wait()
+        wait_until_idle(engine)
+        pages = (engine.stats().disk_streamed_bytes - before) / engine.capacity.page_bytes[0]
+    assert 0 < pages <= 10 * (700 - 512) / 32
+
+
+def test_a_cancelled_long_request_leaves_its_work_and_no_pages(dense, tmp_path):
+    request = scored(prompt(1900), 2)
+    (expected,) = unbounded(dense, request)
+    with running_engine(dense, spill_dir=tmp_path, **SMALL_POOL) as engine:
+        running, queued = Replies(engine, [request]), Replies(engine, [request])
+        while not engine.stats().disk_streamed_bytes:
+            time.sleep(0.001)
+        queued.ticket.cancel()
+        running.ticket.cancel()
+        replies = generate(engine, request)
+        wait_until_idle(engine)
+    assert not running.ended()
+    assert replies.ticket.cached_tokens(0) >= 256
+    assert_same(replies, expected)
+
+
+def no_space(*_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+@pytest.mark.parametrize(
+    ("place", "name", "verb"), [(folder, "write_all", "written to"), (entry, "_fill", "read from")]
+)
+def test_a_failing_disk_fails_only_the_request_that_needed_it(
+    dense, tmp_path, monkeypatch, place, name, verb
+):
+    long, short = scored(prompt(700), 3), scored(prompt(20), 100)
+    expected = unbounded(dense, long, short)
+    with running_engine(dense, spill_dir=tmp_path, **SMALL_POOL) as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr(place, name, no_space)
+            beside = Replies(engine, [short])
+            (ending,) = generate(engine, long).endings
+            assert_same(beside.wait(), expected[1])
+            wait_until_idle(engine)
+        assert isinstance(ending, Failed)
+        assert f"cannot be {verb} {tmp_path}: No space left on device" in ending.message
+        assert not list(tmp_path.glob("*.partial"))
+        assert_same(generate(engine, long), expected[0])
+
+
+def test_a_disk_without_the_room_fails_the_request_before_it_starts(dense, tmp_path, monkeypatch):
+    usage = folder.shutil.disk_usage(tmp_path)._replace(free=100_000)
+    monkeypatch.setattr(folder.shutil, "disk_usage", lambda _: usage)
+    with running_engine(dense, spill_dir=tmp_path, **SMALL_POOL) as engine:
+        (ending,) = generate(engine, greedy(prompt(1000), 1)).endings
+        assert "the disk is 0.6 MiB short" in ending.message
+        assert engine.stats().steps == 0
+
+
+def test_the_limit_bounds_the_context_and_the_folder(dense, tmp_path):
+    with running_engine(dense, spill_dir=tmp_path, spill_limit=MIB // 2, **SMALL_POOL) as engine:
+        longest = engine.max_context
+        assert 512 < longest < 1024
+        for seed in range(3):
+            replies = generate(engine, greedy(prompt(longest - 1, seed), 1))
+            assert replies.endings == [Finished("length")]
+            assert sum(path.stat().st_size for path in entries(tmp_path)) <= MIB // 2
+        with pytest.raises(ContextTooLong, match=r"--spill-limit 0\.7MiB"):
+            generate(engine, greedy(prompt(1000), 1))
+
+
+def test_a_refusal_names_long_context_where_it_would_serve(tmp_path):
+    model = write_checkpoint(tmp_path, max_position_embeddings=1 << 20)
+    refused = pytest.raises(ContextTooLong, match="or with --long-context")
+    with held_to(smallest_budget(model) + 8 * MIB, model) as engine, refused:
+        generate(engine, greedy(prompt(200_000), 1))
+
+
+def test_the_composed_route_is_refused_by_name(dense, tmp_path):
+    with running_engine(dense, spill_dir=tmp_path, **SMALL_POOL) as engine:
+        request = greedy(prompt(120), 20, route="composed")
+        assert generate(engine, request).endings == [Finished("length")]
+        with pytest.raises(InvalidRequest, match="composed route cannot run: it needs all keys"):
+            generate(engine, replace(request, prompt=prompt(500)))
+    starting = running_engine(dense, kv_bits=8, prefill_route="composed")
+    with pytest.raises(StartupError, match="would expand the whole"), starting:
+        pass
+
+
+def test_a_folder_that_cannot_be_made_stops_start_up(dense, tmp_path):
+    (tmp_path / "file").touch()
+    starting = running_engine(dense, spill_dir=tmp_path / "file" / "spill", **SMALL_POOL)
+    with (
+        pytest.raises(StartupError, match=r"Not a directory\. Choose another --spill-dir"),
+        starting,
+    ):
+        pass
