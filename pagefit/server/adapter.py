@@ -1,5 +1,6 @@
 """What a protocol has to supply. `Endpoint` does the rest."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,6 +10,9 @@ from pagefit.server.job import Job, Output, Usage
 from pagefit.server.served_model import ServedModel
 
 Json = dict[str, Any]
+
+# ASCII only, because some clients also break a stream's lines at U+2028 and U+0085.
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 
 
 class Reply(Protocol):

@@ -6,16 +6,19 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from pagefit.server.anthropic.routes import anthropic_routes
 from pagefit.server.error_shapes import error_at
 from pagefit.server.errors import ApiError, shorten
 from pagefit.server.metrics import CONTENT_TYPE
 from pagefit.server.openai.routes import add_openai_routes
+from pagefit.server.responses.routes import responses_routes
 from pagefit.server.service import Service
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)
     add_openai_routes(app, service)
+    app.router.routes += [*responses_routes(service), *anthropic_routes(service)]
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -50,6 +53,8 @@ async def _answer_error(request: Request, exception: Exception) -> Response:
 
 
 def _way_to_a_route(request: Request) -> str:
+    if request.scope["path"].startswith("/v1/v1/"):
+        return "This client adds /v1 itself, so leave it out of the base URL."
     if not request.scope["path"].startswith("/v1/"):
         return "A client's base URL should end in /v1."
     paths = sorted(route.path for route in request.app.routes if "{" not in route.path)

@@ -38,6 +38,11 @@ def chat_tokens(conversation: Conversation, model: ServedModel, param: str) -> l
     return model.encode(_render(conversation, model, param).text, param, add_bos=False)
 
 
+def check_tool_count(count: int) -> None:
+    if count > MAX_TOOLS:
+        raise invalid("tools", f"there are {count:,}, and the limit is {MAX_TOOLS:,}.")
+
+
 def _render(conversation: Conversation, model: ServedModel, param: str) -> ChatPrompt:
     if model.template is None:
         raise ApiError(
@@ -63,8 +68,7 @@ def _render(conversation: Conversation, model: ServedModel, param: str) -> ChatP
 
 
 def _check_tools(conversation: Conversation) -> None:
-    if (count := len(conversation.tools)) > MAX_TOOLS:
-        raise invalid("tools", f"there are {count:,}, and the limit is {MAX_TOOLS:,}.")
+    check_tool_count(len(conversation.tools))
     names = set()
     for index, tool in enumerate(conversation.tools):
         param, name = f"tools[{index}]", shorten(tool.name)

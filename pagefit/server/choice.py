@@ -31,7 +31,7 @@ class Choice:
         self._stop_tokens = stops.tokens
         self._parser = None if form.is_plain else ReplyParser(form)
         self._calls_begun = self._calls_ended = 0
-        self.generated_tokens = 0
+        self.generated_tokens = self.reasoning_tokens = 0
         self.ended = False
 
     def advance(self, event: PromptScored | Generated | Finished) -> list[Output]:
@@ -96,6 +96,7 @@ class Choice:
             case "text":
                 return Text(self._index, text)
             case "reasoning":
+                self.reasoning_tokens = self.generated_tokens  # nothing comes before reasoning
                 return Reasoning(self._index, text)
             case "arguments":
                 return Arguments(self._index, self._calls_begun - 1, text)

@@ -66,6 +66,8 @@ class Endpoint:
             log.debug("%s accepted", reply.id)
             routes = ",".join(dict.fromkeys(generation.routes))
             headers = {"x-request-id": reply.id, "x-pagefit-route": routes}
+            if ignored := ",".join(sorted(job.ignored)):
+                headers["x-pagefit-ignored"] = ignored
             respond = _stream if reply.streamed else _collect
             try:
                 await _while_connected(respond(generation, reply, headers, send), receive)
@@ -74,7 +76,7 @@ class Endpoint:
             finally:
                 usage = generation.usage
                 log.info(
-                    "%s %s: route %s, %d prompt tokens (%d cached), %d generated, %.2f s",
+                    "%s %s: route %s, %d prompt tokens (%d cached), %d generated, %.2f s%s",
                     reply.id,
                     "finished" if generation.open_choice is None else "cut short",
                     routes,
@@ -82,6 +84,7 @@ class Endpoint:
                     usage.cached_tokens,
                     usage.completion_tokens,
                     time.monotonic() - arrived_at,
+                    f"; ignored {ignored}" if ignored else "",
                 )
 
 
@@ -161,14 +164,19 @@ async def _stream(generation: Generation, reply: Reply, headers: Headers, send: 
 
 async def _next_events(generation: Generation, reply: Reply) -> str | None:
     """None if the stream has been silent for long enough to worry a client or a proxy."""
-    try:
-        async with asyncio.timeout(KEEP_ALIVE_S):
-            outputs = await generation.outputs()
-    except TimeoutError:
-        return None
-    if len(outputs) > _MOST_OUTPUTS_ON_LOOP or PromptScores in map(type, outputs):
-        return await asyncio.to_thread(reply.events, outputs)
-    return reply.events(outputs)
+    due = asyncio.get_running_loop().time() + KEEP_ALIVE_S
+    events = ""
+    while not events and generation.open_choice is not None:  # a reply may hold outputs back
+        try:
+            async with asyncio.timeout_at(due):
+                outputs = await generation.outputs()
+        except TimeoutError:
+            return None
+        if len(outputs) > _MOST_OUTPUTS_ON_LOOP or PromptScores in map(type, outputs):
+            events = await asyncio.to_thread(reply.events, outputs)
+        else:
+            events = reply.events(outputs)
+    return events
 
 
 async def _send_whole(send: Send, response: Response) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pagefit.engine.request import ContextTooLong, InvalidRequest, QueueFull, Refused
+from pagefit.engine.request import InvalidRequest, QueueFull, Refused
 
 _LONGEST_QUOTE = 80
 _PARAMS = {"route": "attention.route", "workspace_bytes": "attention.memory_budget"}
@@ -15,6 +15,15 @@ class ApiError(Exception):
     code: str | None = None
     status: int = 400
     headers: dict[str, str] = field(default_factory=dict)
+
+
+class ContextExceeded(ApiError):
+    """Has the counts, for a protocol whose clients look for them in certain words."""
+
+    def __init__(self, message: str, param: str, prompt_tokens: int, max_context: int) -> None:
+        super().__init__(message, param, "context_length_exceeded")
+        self.prompt_tokens = prompt_tokens
+        self.max_context = max_context
 
 
 def invalid(param: str, problem: str) -> ApiError:
@@ -39,8 +48,6 @@ def from_refusal(refusal: Refused, prompt_param: str) -> ApiError:
     match refusal:
         case InvalidRequest(field=name):
             return invalid(prompt_param if name == "prompt" else _PARAMS.get(name, name), message)
-        case ContextTooLong():
-            return ApiError(message, prompt_param, "context_length_exceeded")
         case QueueFull():
             return ApiError(message, code="queue_full", status=429, headers={"Retry-After": "1"})
         case _:

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
-from pagefit.server.adapter import Json
 from pagefit.server.body import field_name
 from pagefit.server.errors import ApiError, invalid, missing
 
@@ -31,11 +30,18 @@ class Fields(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
     @classmethod
-    def read(cls, body: Json) -> Self:
+    def read(cls, given: Any, *within: str | int) -> Self:
+        """`within` is the object's place in the body."""
         try:
-            return cls.model_validate(body)
+            return cls.model_validate(given)
         except ValidationError as error:
-            raise first_problem(error) from None
+            raise first_problem(error, within) from None
+
+
+class Typed(Fields):
+    """Read first, where the type decides which other fields an object has."""
+
+    type: str
 
 
 def first_problem(error: ValidationError, within: Sequence[str | int] = ()) -> ApiError:

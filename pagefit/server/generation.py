@@ -69,7 +69,8 @@ class Generation:
     def usage(self) -> Usage:
         generated = sum(choice.generated_tokens for choice in self._choices)
         cached = [self._ticket.cached_tokens(index) for index in self._job.first_choices]
-        return Usage(sum(map(len, self._job.prompts)), generated, cached)
+        reasoning = sum(choice.reasoning_tokens for choice in self._choices)
+        return Usage(sum(map(len, self._job.prompts)), generated, cached, reasoning)
 
     async def outputs(self) -> list[Output]:
         """Wait for at least one output. An error is raised after the outputs that preceded it."""

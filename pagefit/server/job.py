@@ -30,6 +30,7 @@ class Job:
     unstable_tokens: int = 0  # at a prompt's end, which the next turn may rewrite
     reply_form: ReplyForm = field(default_factory=ReplyForm)
     grammar: Grammar | None = None
+    ignored: frozenset[str] = frozenset()  # what it asked for in vain, in our words, never its own
 
     @property
     def choices(self) -> int:
@@ -124,6 +125,7 @@ class Usage:
     prompt_tokens: int  # each prompt once, whatever `n` is
     completion_tokens: int
     cached_by_prompt: Sequence[int]  # the tokens that did not have to be computed
+    reasoning_tokens: int = 0  # of the completion's
 
     @property
     def cached_tokens(self) -> int:

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from pagefit.engine.grammar import Grammars
-from pagefit.engine.request import ContextTooLong
 from pagefit.errors import StartupError
 from pagefit.models.chat import ChatTemplate, ConversationRejected
 from pagefit.models.conversation import Conversation, Message
 from pagefit.models.tokenizer import Tokenizer
 from pagefit.server.defaults import Defaults
-from pagefit.server.errors import ApiError, from_refusal, invalid, shorten
+from pagefit.server.errors import ApiError, ContextExceeded, invalid, shorten
 
 _SLICE_CHARS = 2**19
 
@@ -39,12 +38,12 @@ class ServedModel:
     def grammars(self) -> Grammars:
         return Grammars(self.tokenizer.definition(), self.vocab_size, self.stop_tokens)
 
-    def resolve(self, name: str | None) -> str:
-        """The name to reply under."""
-        if not name or name == "default_model":
-            return self.names[0]
+    def resolve(self, name: str | None, stand_ins: tuple[str, ...] = ()) -> str:
+        """The name to reply under. `stand_ins` begin the names that agents have built in."""
         if name in self.names:
             return name
+        if not name or name == "default_model" or name.startswith(stand_ins):
+            return self.names[0]
         raise ApiError(
             f"The model '{shorten(name)}' is not served here. Ask for {' or '.join(self.names)}, "
             "or add the name with --served-model-name.",
@@ -69,8 +68,9 @@ class ServedModel:
         for end in range(_SLICE_CHARS, len(text), _SLICE_CHARS):
             tokens += len(self.tokenizer.encode(text[end - _SLICE_CHARS : end], add_bos=False))
             if tokens > 2 * self.max_context:
-                refusal = ContextTooLong(
-                    f"The prompt has about {tokens * len(text) // end:,} tokens and the context "
-                    f"holds {self.max_context:,}. Shorten it."
+                estimate = tokens * len(text) // end
+                message = (
+                    f"The maximum context length is {self.max_context} tokens, and the prompt has "
+                    f"about {estimate:,} tokens. Shorten it."
                 )
-                raise from_refusal(refusal, param)
+                raise ContextExceeded(message, param, estimate, self.max_context)

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from pagefit.engine.engine import Engine
-from pagefit.engine.request import Refused
+from pagefit.engine.request import ContextTooLong, Refused
 from pagefit.server.doorbell import Doorbell
-from pagefit.server.errors import ApiError, from_refusal
+from pagefit.server.errors import ApiError, ContextExceeded, from_refusal
 from pagefit.server.generation import Generation
 from pagefit.server.job import Job
 from pagefit.server.metrics import Metrics
@@ -31,6 +31,9 @@ class Service:
             generation = await asyncio.to_thread(
                 Generation, job, self.model, self.engine, self._doorbell, pace
             )
+        except ContextTooLong as refusal:
+            counts = max(map(len, job.prompts)), self.model.max_context
+            raise ContextExceeded(str(refusal), job.prompt_param, *counts) from None
         except Refused as refusal:
             raise from_refusal(refusal, job.prompt_param) from None
         self._open.add(generation)

@@ -226,7 +226,7 @@ def test_a_prompt_far_past_the_window_is_judged_by_its_beginning(server):
     error = error_of(server.post(COMPLETIONS, prompt="x." * 5_000_000))
     assert error.code == "context_length_exceeded"
     assert "about 10,000,000 tokens" in error.message
-    assert f"{CONTEXT:,}" in error.message
+    assert f"maximum context length is {CONTEXT} tokens" in error.message  # as agents match it
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,10 @@ def test_the_engines_figures_and_every_route_are_there_from_the_start():
         running=6,
         waiting=7,
         set_aside=8,
+        disk_used_bytes=9,
+        disk_queued_bytes=10,
+        disk_streamed_bytes=11,
+        disk_lost_pages=12,
     )
     expected = {
         "pagefit_memory_budget_bytes": 1,
@@ -37,6 +41,10 @@ def test_the_engines_figures_and_every_route_are_there_from_the_start():
         "pagefit_requests_running": 6,
         "pagefit_requests_waiting": 7,
         "pagefit_requests_set_aside_total": 8,
+        "pagefit_disk_used_bytes": 9,
+        "pagefit_disk_queued_bytes": 10,
+        "pagefit_disk_streamed_bytes_total": 11,
+        "pagefit_disk_lost_pages_total": 12,
         "pagefit_prefill_route_total:composed": 0,
         "pagefit_prefill_route_total:fused": 0,
         "pagefit_prefill_route_total:tiled": 0,

@@ -14,10 +14,10 @@ from pagefit.server.adapter import Json, Reply
 from pagefit.server.errors import invalid
 from pagefit.server.fields import Integer, first_problem
 from pagefit.server.job import End, Job, Output, Piece, PromptScores, Text, text_of
-from pagefit.server.openai.fields import MAX_TOP_LOGPROBS, GenerationFields, TokenId
-from pagefit.server.openai.unsupported import NOT_IN_COMPLETIONS, refuse_unsupported
+from pagefit.server.job_fields import MAX_TOP_LOGPROBS, GenerationFields, TokenId
 from pagefit.server.openai.wire import OpenAIReply, finite, spelling_at
 from pagefit.server.served_model import ServedModel
+from pagefit.server.unsupported import NOT_IN_COMPLETIONS, refuse_unsupported
 
 MAX_CHOICES = 256
 

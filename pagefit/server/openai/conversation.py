@@ -13,26 +13,11 @@ from pagefit.models.conversation import (
     Tool,
     ToolCall,
     ToolChoice,
-    decode_arguments,
 )
 from pagefit.server.adapter import Json
-from pagefit.server.errors import invalid, missing, shorten, unsupported
+from pagefit.server.errors import invalid, missing, unsupported
 from pagefit.server.fields import Fields
-
-MAX_MESSAGES = 10_000
-MAX_PARTS = 10_000
-
-
-def _as_parts(content: Any) -> Any:
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    if not isinstance(content, list):
-        raise ValueError("it should be a string or a list of content parts")
-    return content
-
-
-def _decoded(arguments: Any) -> Any:
-    return decode_arguments(arguments) if isinstance(arguments, str) else arguments
+from pagefit.server.turns import MAX_MESSAGES, MAX_PARTS, CallArguments, as_parts, not_text
 
 
 class PartFields(Fields):
@@ -42,13 +27,13 @@ class PartFields(Fields):
 
 
 Parts = Annotated[
-    list[PartFields], Field(max_length=MAX_PARTS, fail_fast=True), BeforeValidator(_as_parts)
+    list[PartFields], Field(max_length=MAX_PARTS, fail_fast=True), BeforeValidator(as_parts)
 ]
 
 
 class CalledFunction(Fields):
     name: str
-    arguments: Annotated[Json, BeforeValidator(_decoded)] = Field(default_factory=dict)
+    arguments: CallArguments = Field(default_factory=dict)
 
 
 class CallFields(Fields):
@@ -137,10 +122,7 @@ def _message(given: MessageFields, param: str) -> Message:
 
 def _part_text(part: PartFields, param: str) -> str:
     if part.type not in ("text", "refusal"):
-        raise invalid(
-            f"{param}.type",
-            f"this model reads only text, and the part's type is '{shorten(part.type)}'.",
-        )
+        raise not_text(part.type, param)
     text = part.text if part.type == "text" else part.refusal
     if text is None:
         raise missing(f"{param}.{part.type}")

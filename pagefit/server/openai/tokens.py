@@ -5,10 +5,10 @@ from pydantic import AliasChoices, Field
 from pagefit.server.adapter import Json
 from pagefit.server.chat_job import chat_tokens
 from pagefit.server.fields import Fields
+from pagefit.server.job_fields import TokenId
 from pagefit.server.openai.conversation import ConversationFields
-from pagefit.server.openai.fields import TokenId
-from pagefit.server.openai.unsupported import NOT_IN_CHAT, refuse_unsupported
 from pagefit.server.served_model import ServedModel
+from pagefit.server.unsupported import NOT_IN_CHAT, refuse_unsupported
 
 MAX_TOKENS = 2**20
 

@@ -1,6 +1,5 @@
 """What OpenAI's replies have in common: the envelope, usage, errors and the stream's framing."""
 
-import json
 import math
 import time
 import uuid
@@ -9,16 +8,13 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from pagefit.models.tokenizer import Tokenizer
-from pagefit.server.adapter import Json
+from pagefit.server.adapter import Json, to_json
 from pagefit.server.errors import ApiError
 from pagefit.server.job import Output, Piece, Usage
-from pagefit.server.openai.fields import GenerationFields
+from pagefit.server.job_fields import GenerationFields
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 _DONE = "data: [DONE]\n\n"
-
-# ASCII only, because some clients also break a stream's lines at U+2028 and U+0085.
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 
 
 class OpenAIReply(ABC):
@@ -35,7 +31,7 @@ class OpenAIReply(ABC):
         self._include_usage = fields.stream_options.include_usage
         self._envelope = {"id": self.id, "created": int(time.time()), "model": model_name}
         # All of a chunk but its choice is the same every time, so it is encoded once.
-        envelope = _to_json({**self._envelope, "object": self.chunk_object})
+        envelope = to_json({**self._envelope, "object": self.chunk_object})
         self._before_choice = f'data: {envelope[:-1]},"choices":['
         self._after_choice = '],"usage":null}\n\n' if self._include_usage else "]}\n\n"
 
@@ -76,13 +72,13 @@ class OpenAIReply(ABC):
     def closing(self, usage: Usage) -> str:
         if not self._include_usage:
             return _DONE
-        return f'{self._before_choice}],"usage":{_to_json(_usage(usage))}}}\n\n{_DONE}'
+        return f'{self._before_choice}],"usage":{to_json(_usage(usage))}}}\n\n{_DONE}'
 
     def failure(self, error: ApiError) -> str:
-        return f"data: {_to_json(error_body(error))}\n\n{_DONE}"
+        return f"data: {to_json(error_body(error))}\n\n{_DONE}"
 
     def _chunk(self, choice: Json) -> str:
-        return self._before_choice + _to_json(choice) + self._after_choice
+        return self._before_choice + to_json(choice) + self._after_choice
 
 
 def error_body(error: ApiError) -> Json:

@@ -1,4 +1,4 @@
-"""The fields that both generating routes take, and their validation."""
+"""The fields that every generating route takes, and their validation."""
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -51,6 +51,7 @@ def _token_keys(bias: Any) -> Any:
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 _StopString = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
+StopStrings = Annotated[list[_StopString], Field(max_length=MAX_STOPS), BeforeValidator(_listed)]
 _Penalty = Annotated[float, BeforeValidator(_zero_is_off), Field(ge=0.01, le=100)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 
@@ -84,7 +85,7 @@ class GenerationFields(Fields):
     max_tokens: Integer | None = Field(None, ge=1)
     max_completion_tokens: Integer | None = Field(None, ge=1)
 
-    stop: Annotated[list[_StopString], BeforeValidator(_listed)] = Field([], max_length=MAX_STOPS)
+    stop: StopStrings = Field([])
     stop_token_ids: list[TokenId] = Field([], max_length=MAX_STOPS)
     ignore_eos: bool = False
 

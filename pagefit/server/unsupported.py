@@ -4,7 +4,7 @@ Clients send many of these at their neutral value, which passes. So does null, a
 field that is not listed here.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from pagefit.server.adapter import Json
 from pagefit.server.errors import unsupported
@@ -137,9 +137,23 @@ _ADVICE = {
 
 def refuse_unsupported(body: Json, on_this_route: NeutralValues) -> None:
     for name, neutral in (*_NEUTRAL.items(), *on_this_route.items()):
-        value = body.get(name)
-        if value is not None and value not in neutral and not _is_moot(name, body):
+        if _has_effect(name, neutral, body):
             raise unsupported(name, _ADVICE.get(name, "Leave it out."))
+
+
+def refuse_beside(body: Json, own: Collection[str], advice: Mapping[str, str]) -> None:
+    """For a protocol that gives its `own` meaning to some names, and cannot honour others."""
+    for name, way_out in advice.items():
+        if body.get(name):
+            raise unsupported(name, way_out)
+    for name, neutral in _NEUTRAL.items():
+        if name not in own and _has_effect(name, neutral, body):
+            raise unsupported(name, "Leave it out.")
+
+
+def _has_effect(name: str, neutral: tuple[object, ...], body: Json) -> bool:
+    value = body.get(name)
+    return value is not None and value not in neutral and not _is_moot(name, body)
 
 
 def _is_moot(name: str, body: Json) -> bool:

@@ -1,0 +1,106 @@
+"""A message, whole or as a stream."""
+
+import uuid
+from collections.abc import Sequence
+
+from pagefit.models.conversation import decode_arguments
+from pagefit.server.adapter import Json
+from pagefit.server.anthropic.errors import error_body
+from pagefit.server.block_reply import BlockReply, event
+from pagefit.server.blocks import Block
+from pagefit.server.errors import ApiError
+from pagefit.server.job import End, Job, Usage
+
+# Some clients leave thinking that has no signature out of the history. We never check it.
+_SIGNATURE = "unsigned"
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessageReply(BlockReply):
+    def __init__(self, job: Job, model_name: str, *, streamed: bool) -> None:
+        super().__init__()
+        self.id = f"msg_{uuid.uuid4().hex}"
+        self.streamed = streamed
+        self._job = job
+        self._envelope = {
+            "id": self.id,
+            "type": "message",
+            "role": "assistant",
+            "model": model_name,
+        }
+        self._index = -1
+
+    def opening(self) -> str:
+        """What the cache holds is known only after the queue, so `closing` has the true usage."""
+        usage = _usage(Usage(len(self._job.prompts[0]), 0, ()))
+        unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+        return event("message_start", message={**self._envelope, **unfinished, "usage": usage})
+
+    def keep_alive(self, open_choice: int) -> str:
+        return event("ping")
+
+    def failure(self, error: ApiError) -> str:
+        return event("error", error=error_body(error)["error"])
+
+    def _whole(self, blocks: Sequence[Block], end: End, usage: Usage) -> Json:
+        content = [_content(block, _SIGNATURE) for block in blocks]
+        stop = self._stop(end, usage)
+        return {**self._envelope, "content": content, **stop, "usage": _usage(usage)}
+
+    def _began(self, block: Block) -> str:
+        self._index += 1
+        return event("content_block_start", index=self._index, content_block=_content(block, ""))
+
+    def _grew(self, block: Block, text: str) -> str:
+        return self._delta(*_DELTAS[block.kind], text)
+
+    def _ended(self, block: Block) -> str:
+        stop = event("content_block_stop", index=self._index)
+        if block.kind == "reasoning":
+            return self._delta("signature_delta", "signature", _SIGNATURE) + stop
+        return stop
+
+    def _closing(self, end: End, usage: Usage) -> str:
+        delta = event("message_delta", delta=self._stop(end, usage), usage=_usage(usage))
+        return delta + event("message_stop")
+
+    def _delta(self, kind: str, key: str, text: str) -> str:
+        return event("content_block_delta", index=self._index, delta={"type": kind, key: text})
+
+    def _stop(self, end: End, usage: Usage) -> Json:
+        match end.reason:
+            case "calls":
+                reason = "tool_use"
+            case "length" if usage.completion_tokens == self._job.max_tokens:
+                reason = "max_tokens"
+            case "length":
+                reason = "model_context_window_exceeded"
+            case "stop":
+                reason = "end_turn" if end.stop_string is None else "stop_sequence"
+        sequence = end.stop_string if reason == "stop_sequence" else None
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+
+def _content(block: Block, signature: str) -> Json:
+    match block.kind:
+        case "reasoning":
+            return {"type": "thinking", "thinking": block.text, "signature": signature}
+        case "text":
+            return {"type": "text", "text": block.text}
+        case "call":
+            call = {"type": "tool_use", "id": f"toolu_{uuid.uuid4().hex[:24]}", "name": block.name}
+            return {**call, "input": decode_arguments(block.text)}
+
+
+def _usage(usage: Usage) -> Json:
+    """Unlike OpenAI's, these counts of the prompt do not overlap."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+    }

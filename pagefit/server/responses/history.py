@@ -1,0 +1,136 @@
+"""A request's instructions and input items, as a conversation holds them."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import Field
+
+from pagefit.models.conversation import Message, ToolCall
+from pagefit.server.adapter import Json
+from pagefit.server.body import Location, field_name
+from pagefit.server.errors import invalid, shorten
+from pagefit.server.fields import Fields, Typed
+from pagefit.server.responses.sealed import unseal
+from pagefit.server.responses.toolbox import INPUT, SEARCH, Named, Toolbox
+from pagefit.server.turns import UNREADABLE_RESULT, CallArguments, Parts, not_text, paragraphs
+
+NOTHING_IS_STORED = "This server stores nothing. Send the whole conversation, with store: false."
+
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+
+
+class _ItemType(Fields):
+    type: str = "message"
+
+
+class _Message(Fields):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Parts
+
+
+class _Reasoning(Fields):
+    content: Parts = Field([])
+    summary: Parts = Field([])
+    encrypted_content: str = ""
+
+
+class _FunctionCall(Named):
+    call_id: str
+    arguments: CallArguments = Field(default_factory=dict)
+
+
+class _CustomCall(Named):
+    call_id: str
+    input: str
+
+
+class _SearchCall(Fields):
+    call_id: str = ""
+    arguments: CallArguments = Field(default_factory=dict)
+
+
+class _Result(Fields):
+    call_id: str = ""
+    output: Parts
+
+
+class _MoreTools(Fields):
+    call_id: str = ""
+    tools: list[Any]
+
+
+class _Text(Fields):
+    text: str
+
+
+class _Refusal(Fields):
+    refusal: str
+
+
+class History:
+    def __init__(self, instructions: str, items: Sequence[Any], tools: Sequence[Any]) -> None:
+        self.messages = [Message("system", instructions)] if instructions else []
+        self.ignored: set[str] = set()
+        self.toolbox = Toolbox()
+        self.toolbox.add(tools, ("tools",))
+        for index, item in enumerate(items):
+            if message := self._read(item, ("input", index)):
+                self.messages.append(message)
+
+    def _read(self, item: Any, place: Location) -> Message | None:
+        match kind := _ItemType.read(item, *place).type:
+            case "message":
+                message = _Message.read(item, *place)
+                text = self._texts(message.content, (*place, "content"))
+                return Message("system" if message.role == "developer" else message.role, text)
+            case "reasoning":
+                return self._reasoning(_Reasoning.read(item, *place), place)
+            case "function_call":
+                call = _FunctionCall.read(item, *place)
+                return _calling(call.call_id, call.full_name, call.arguments)
+            case "custom_tool_call":
+                custom = _CustomCall.read(item, *place)
+                return _calling(custom.call_id, custom.full_name, {INPUT: custom.input})
+            case "tool_search_call":
+                search = _SearchCall.read(item, *place)
+                return _calling(search.call_id, SEARCH, search.arguments)
+            case "function_call_output" | "custom_tool_call_output":
+                result = _Result.read(item, *place)
+                text = self._texts(result.output, (*place, "output"), in_result=True)
+                return Message("tool", text, call_id=result.call_id)
+            case "tool_search_output":
+                found = _MoreTools.read(item, *place)
+                names = ", ".join(self.toolbox.add(found.tools, (*place, "tools")))
+                text = f"You can call {names}." if names else "No tool was found."
+                return Message("tool", text, call_id=found.call_id)
+            case "additional_tools":
+                self.toolbox.add(_MoreTools.read(item, *place).tools, (*place, "tools"))
+                return None
+        problem = f"this server cannot read an item of the type '{shorten(kind)}'."
+        advice = f" {NOTHING_IS_STORED}" if kind == "item_reference" else ""
+        raise invalid(field_name((*place, "type")), problem + advice)
+
+    def _reasoning(self, item: _Reasoning, place: Location) -> Message | None:
+        text = self._texts(item.content, (*place, "content")) or unseal(item.encrypted_content)
+        if item.encrypted_content and not text:
+            self.ignored.add("encrypted_content")
+        text = text or self._texts(item.summary, (*place, "summary"))
+        return Message("assistant", "", reasoning=text) if text else None
+
+    def _texts(self, parts: Sequence[Any], within: Location, *, in_result: bool = False) -> str:
+        return paragraphs(self._text(p, (*within, i), in_result) for i, p in enumerate(parts))
+
+    def _text(self, part: Any, place: Location, in_result: bool) -> str:
+        kind = Typed.read(part, *place).type
+        if kind in _TEXT_PARTS:
+            return _Text.read(part, *place).text
+        if kind == "refusal":
+            return _Refusal.read(part, *place).refusal
+        if not (in_result and kind in ("input_image", "input_file", "input_audio")):
+            raise not_text(kind, field_name(place))
+        self.ignored.add("media")
+        return UNREADABLE_RESULT
+
+
+def _calling(call_id: str, name: str, arguments: Json) -> Message:
+    return Message("assistant", "", calls=[ToolCall(call_id, name, arguments)])

@@ -1,0 +1,189 @@
+"""A block as an item of a response's output, and the events that spell the item out."""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from pagefit.models.conversation import decode_arguments
+from pagefit.server.adapter import Json
+from pagefit.server.blocks import Block
+from pagefit.server.responses.sealed import seal
+from pagefit.server.responses.toolbox import INPUT, Origin
+
+Status = Literal["in_progress", "completed", "incomplete"]
+Events = list[tuple[str, Json]]  # each without its "response.", its number and the item's place
+
+
+@dataclass(frozen=True)
+class ItemStyle:
+    origins: Mapping[str, Origin]
+    summarised: bool  # a client that asks for a summary looks for reasoning nowhere else
+    sealed: bool
+
+
+class Item(ABC):
+    prefix: ClassVar[str]
+    streams: ClassVar[bool] = True  # or else nothing is sent until the block is whole
+
+    def __init__(self, block: Block, style: ItemStyle) -> None:
+        self.id = f"{self.prefix}_{uuid.uuid4().hex}"
+        self._block = block
+        self._style = style
+
+    @abstractmethod
+    def body(self, status: Status) -> Json: ...
+
+    def opening(self) -> Events:
+        return []
+
+    def delta(self, text: str) -> Events:
+        return []
+
+    def closing(self) -> Events:
+        return []
+
+
+class _Text(Item):
+    prefix = "msg"
+
+    def body(self, status: Status) -> Json:
+        content = [self._part()] if self._block.parts else []
+        return {
+            "type": "message",
+            "id": self.id,
+            "status": status,
+            "role": "assistant",
+            "content": content,
+        }
+
+    def opening(self) -> Events:
+        return [("content_part.added", {"content_index": 0, "part": self._part()})]
+
+    def delta(self, text: str) -> Events:
+        return [("output_text.delta", {"content_index": 0, "delta": text, "logprobs": []})]
+
+    def closing(self) -> Events:
+        return [
+            ("output_text.done", {"content_index": 0, "text": self._block.text, "logprobs": []}),
+            ("content_part.done", {"content_index": 0, "part": self._part()}),
+        ]
+
+    def _part(self) -> Json:
+        return {"type": "output_text", "text": self._block.text, "annotations": [], "logprobs": []}
+
+
+class _Reasoning(Item):
+    prefix = "rs"
+    key, part_type = "content", "reasoning_text"
+    part_event, text_event = "content_part", "reasoning_text"
+
+    def body(self, status: Status) -> Json:
+        item: Json = {"type": "reasoning", "id": self.id, "status": status, "summary": []}
+        item[self.key] = [self._part()] if self._block.parts else []
+        if self._style.sealed and status != "in_progress":
+            item["encrypted_content"] = seal(self._block.text)
+        return item
+
+    def opening(self) -> Events:
+        return [self._event(f"{self.part_event}.added", part=self._part())]
+
+    def delta(self, text: str) -> Events:
+        return [self._event(f"{self.text_event}.delta", delta=text)]
+
+    def closing(self) -> Events:
+        return [
+            self._event(f"{self.text_event}.done", text=self._block.text),
+            self._event(f"{self.part_event}.done", part=self._part()),
+        ]
+
+    def _part(self) -> Json:
+        return {"type": self.part_type, "text": self._block.text}
+
+    def _event(self, kind: str, **fields: object) -> tuple[str, Json]:
+        return kind, {f"{self.key}_index": 0, **fields}
+
+
+class _Summary(_Reasoning):
+    key, part_type = "summary", "summary_text"
+    part_event, text_event = "reasoning_summary_part", "reasoning_summary_text"
+
+
+class _Call(Item):
+    def _head(self, kind: str, status: Status) -> Json:
+        call_id = f"call_{self.id[-24:]}"
+        return {"type": kind, "id": self.id, "call_id": call_id, "status": status}
+
+    def _callee(self) -> Json:
+        origin = _origin(self._block, self._style)
+        return {"name": origin.name} | ({"namespace": origin.namespace} if origin.namespace else {})
+
+
+class _FunctionCall(_Call):
+    prefix = "fc"
+
+    def body(self, status: Status) -> Json:
+        arguments = self._block.text
+        return {**self._head("function_call", status), **self._callee(), "arguments": arguments}
+
+    def delta(self, text: str) -> Events:
+        return [("function_call_arguments.delta", {"delta": text})]
+
+    def closing(self) -> Events:
+        done = {"name": self._callee()["name"], "arguments": self._block.text}
+        return [("function_call_arguments.done", done)]
+
+
+class _CustomCall(_Call):
+    """Half of a patch is still text, so a client could not tell that it must not apply it."""
+
+    prefix = "ctc"
+    streams = False
+
+    def body(self, status: Status) -> Json:
+        text = "" if status == "in_progress" else self._input()
+        return {**self._head("custom_tool_call", status), **self._callee(), "input": text}
+
+    def closing(self) -> Events:
+        text = self._input()
+        return [
+            ("custom_tool_call_input.delta", {"delta": text}),
+            ("custom_tool_call_input.done", {"input": text}),
+        ]
+
+    def _input(self) -> str:
+        """If the model missed the parameter, the tool gets what it wrote, and can say so."""
+        text = decode_arguments(self._block.text).get(INPUT)
+        return text if isinstance(text, str) else self._block.text
+
+
+class _SearchCall(_Call):
+    prefix = "tsc"
+    streams = False
+
+    def body(self, status: Status) -> Json:
+        search = {"execution": "client", "arguments": decode_arguments(self._block.text)}
+        return self._head("tool_search_call", status) | search
+
+
+_CALLS: dict[str, type[Item]] = {
+    "function": _FunctionCall,
+    "custom": _CustomCall,
+    "search": _SearchCall,
+}
+
+
+def item_for(block: Block, style: ItemStyle) -> Item:
+    match block.kind:
+        case "text":
+            return _Text(block, style)
+        case "reasoning":
+            return (_Summary if style.summarised else _Reasoning)(block, style)
+        case "call":
+            return _CALLS[_origin(block, style).kind](block, style)
+
+
+def _origin(call: Block, style: ItemStyle) -> Origin:
+    """A model may call a tool that is not on offer."""
+    return style.origins.get(call.name) or Origin("function", call.name)

@@ -1,0 +1,122 @@
+"""A response, whole or as a stream."""
+
+import itertools
+import time
+import uuid
+from collections.abc import Sequence
+
+from pagefit.server.adapter import Json
+from pagefit.server.block_reply import BlockReply, event
+from pagefit.server.blocks import Block
+from pagefit.server.errors import ApiError
+from pagefit.server.job import End, Usage
+from pagefit.server.openai.wire import error_body
+from pagefit.server.responses.items import Events, Item, ItemStyle, Status, item_for
+
+
+class ResponseReply(BlockReply):
+    _item: Item  # that of the open block
+
+    def __init__(self, settings: Json, style: ItemStyle, *, streamed: bool) -> None:
+        super().__init__()
+        self.id = f"resp_{uuid.uuid4().hex}"
+        self.streamed = streamed
+        self._style = style
+        self._envelope = {
+            "id": self.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            **settings,
+            **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
+        }
+        self._output: list[Json] = []  # the items that have ended
+        self._numbers = itertools.count()
+
+    def opening(self) -> str:
+        created = self._event("response.created", response=self._so_far("in_progress"))
+        return created + self.keep_alive(0)
+
+    def keep_alive(self, open_choice: int) -> str:
+        """An event rather than a comment, which does not reset Codex's timeout."""
+        return self._event("response.in_progress", response=self._so_far("in_progress"))
+
+    def failure(self, error: ApiError) -> str:
+        """The event's type has the details beside `error`, and the SDKs raise on those in it."""
+        body = error_body(error)
+        first = self._event("error", code=error.code, message=error.message, param=None, **body)
+        cause = {"code": "server_error", "message": error.message}
+        failed = self._so_far("failed") | {"error": cause}
+        return first + self._event("response.failed", response=failed)
+
+    def _whole(self, blocks: Sequence[Block], end: End, usage: Usage) -> Json:
+        output = [
+            item_for(block, self._style).body(_status(block, end if block is blocks[-1] else None))
+            for block in blocks
+        ]
+        return self._finished(output, end, usage)
+
+    def _began(self, block: Block) -> str:
+        self._item = item_for(block, self._style)
+        return self._announce() if self._item.streams else ""
+
+    def _grew(self, block: Block, text: str) -> str:
+        return self._about_item(self._item.delta(text))
+
+    def _ended(self, block: Block) -> str:
+        if not (self._item.streams or block.whole):
+            return ""
+        events = "" if self._item.streams else self._announce()
+        events += self._about_item(self._item.closing())
+        body = self._item.body(_status(block, self._end))
+        events += self._event("response.output_item.done", output_index=self._index, item=body)
+        self._output.append(body)
+        return events
+
+    def _closing(self, end: End, usage: Usage) -> str:
+        response = self._finished(self._output, end, usage)
+        return self._event(f"response.{response['status']}", response=response)
+
+    @property
+    def _index(self) -> int:
+        return len(self._output)
+
+    def _announce(self) -> str:
+        body = self._item.body("in_progress")
+        added = self._event("response.output_item.added", output_index=self._index, item=body)
+        return added + self._about_item(self._item.opening())
+
+    def _about_item(self, events: Events) -> str:
+        place = {"item_id": self._item.id, "output_index": self._index}
+        return "".join([self._event(f"response.{k}", **place, **fields) for k, fields in events])
+
+    def _event(self, kind: str, **fields: object) -> str:
+        return event(kind, sequence_number=next(self._numbers), **fields)
+
+    def _so_far(self, status: str) -> Json:
+        """With the open item, since a client may take this in place of what it has gathered."""
+        output = list(self._output)
+        if self._open and self._item.streams:
+            output.append(self._item.body("incomplete" if status == "failed" else "in_progress"))
+        return {**self._envelope, "status": status, "output": output}
+
+    def _finished(self, output: list[Json], end: End, usage: Usage) -> Json:
+        ending: Json = {"status": "completed", "completed_at": int(time.time())}
+        if end.reason == "length":
+            ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        return {**self._envelope, **ending, "output": output, "usage": _usage(usage)}
+
+
+def _status(block: Block, end: End | None) -> Status:
+    """`end` is given for the last block."""
+    cut = block.kind != "call" and end is not None and end.reason == "length"
+    return "completed" if block.whole and not cut else "incomplete"
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
