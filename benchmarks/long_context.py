@@ -6,9 +6,8 @@ import os
 import statistics
 import tempfile
 import time
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle, pairwise
+from itertools import pairwise
 from pathlib import Path
 
 from benchmarks import client
@@ -16,7 +15,7 @@ from benchmarks.long_prompt import QWEN_4B, prompt
 from pagefit.sizes import GIB, MIB, parse_size
 
 NEW_TOKENS = 9
-_BUFFER_BYTES, _READ_BYTES = 64 * MIB, 8 * MIB
+_THREADS, _READ_BYTES = 8, 8 * MIB
 
 
 def read_rates(folder: Path) -> dict[str, float]:
@@ -27,38 +26,31 @@ def read_rates(folder: Path) -> dict[str, float]:
     import mlx.core as mx
 
     from pagefit.attention import device
-    from pagefit.attention.transfer import Move, host_buffer
+    from pagefit.attention.inlet import Inlet
+    from pagefit.attention.pool import PagedKV
 
     files = sorted(folder.glob("*.safetensors"))
     parts = [(file, at) for file in files for at in range(0, file.stat().st_size, _READ_BYTES)]
-    count = _BUFFER_BYTES // _READ_BYTES
-    buffers = [host_buffer(_BUFFER_BYTES, device.current_gpu()) for _ in range(3)]
-    move = Move(mx.zeros((count, _READ_BYTES), mx.uint8), range(count), 0)
-    buffers[0].deliver([move])
+    like = PagedKV(*[mx.zeros((1, _READ_BYTES), mx.uint8)] * 2)
+    inlet = Inlet(like, _THREADS, device.current_gpu())
 
-    def read(target: memoryview, file: Path, at: int) -> None:
-        with file.open("rb", buffering=0) as opened:
-            os.preadv(opened.fileno(), [target[:_READ_BYTES]], at)
+    def read_share(thread: int) -> None:
+        offset = thread * _READ_BYTES
+        for file, at in parts[thread::_THREADS]:
+            with file.open("rb", buffering=0) as opened:
+                count = os.preadv(opened.fileno(), [inlet.lanes[0][offset:][:_READ_BYTES]], at)
+            inlet.flush(0, offset, count)
 
     def by_threads() -> None:
-        pending = deque()
-        with ThreadPoolExecutor(count) as threads:
-            for buffer, at in zip(cycle(buffers), range(0, len(parts) + 2 * count, count)):
-                own = enumerate(parts[at : at + count])
-                reads = [threads.submit(read, buffer.bytes[i * _READ_BYTES :], *p) for i, p in own]
-                pending.append((buffer, reads))
-                if len(pending) == len(buffers):
-                    buffer, reads = pending.popleft()
-                    for future in reads:
-                        future.result()
-                    buffer.deliver([move])
+        with ThreadPoolExecutor(_THREADS) as threads:
+            list(threads.map(read_share, range(_THREADS)))
 
     def by_mlx() -> None:
         for file in files:
             mx.eval(mx.load(str(file)))
 
     rates = {}
-    for name, way in (("threads and our upload", by_threads), ("mx.load", by_mlx)):
+    for name, way in ((f"{_THREADS} threads", by_threads), ("mx.load", by_mlx)):
         started = time.perf_counter()
         way()
         rates[name] = sum(file.stat().st_size for file in files) / (time.perf_counter() - started)

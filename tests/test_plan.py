@@ -45,7 +45,10 @@ def test_a_context_that_does_not_fit_comes_with_flags_that_serve_it(plan):
     answer = plan(*question, "--memory-budget", "24g")
     assert not answer["fits"]
     assert 50_000 < answer["max_context"] < 74_000
-    assert plan(*question, *re.search(r"served with (.*)\.$", answer["reason"])[1].split())["fits"]
+    assert plan(
+        *question,
+        *re.search(r"served with (.*), or with --long-context\.$", answer["reason"])[1].split(),
+    )["fits"]
     hopeless = plan(*question, "--memory-budget", "8GiB")
     assert hopeless["max_context"] == 0
     assert re.search(r"would not start.*needs 15\.\d+ GiB", hopeless["reason"])

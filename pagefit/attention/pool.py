@@ -10,6 +10,7 @@ from pagefit.attention.kernels import Kernel
 from pagefit.attention.plan import PAGE_TOKENS, Indices, Span
 from pagefit.attention.policy import Gpu
 from pagefit.attention.quantised import Quantiser
+from pagefit.attention.upload import upload
 
 _WRITE = Kernel("write", "write_pages", ("keys", "values", "new_keys", "new_values", "slots"))
 _WRITE_QUANTISED = Kernel("write_quantised", "write_quantised_pages", _WRITE.inputs)
@@ -23,7 +24,7 @@ class Slots:
 
     @cached_property
     def flat(self) -> mx.array:
-        return mx.array(self._slots)
+        return upload(self._slots)
 
     @cached_property
     def pages_and_offsets(self) -> tuple[mx.array, mx.array]:
@@ -94,9 +95,13 @@ class PagedKV:
         """
         if gpu is None:
             self._scatter(k, v, *slots.pages_and_offsets)
-            return
+        else:
+            self.write_in_place(k, v, slots.flat, gpu)
+
+    def write_in_place(self, k: mx.array, v: mx.array, slots: mx.array, gpu: Gpu) -> None:
+        """A token whose slot is ABSENT is skipped."""
         tokens, kv_heads, head_dim = k.shape
-        pool = {"keys": self.keys, "values": self.values, "slots": slots.flat}
+        pool = {"keys": self.keys, "values": self.values, "slots": slots}
         kernel, threads = (_WRITE_QUANTISED, 64) if self.quantiser else (_WRITE, 128)
         (self.receipt,) = kernel(
             gpu,

@@ -1,6 +1,6 @@
 """One step's attention: the object that every layer gets in place of a cache."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
 from typing import Protocol
@@ -15,6 +15,10 @@ from pagefit.attention.policy import Kernels
 from pagefit.attention.pool import PagedKV, Slots
 from pagefit.attention.recurrent import Filters, StateBatch, StatePool
 from pagefit.attention.scoring import Scoring
+from pagefit.attention.upload import upload
+
+Block = Callable[..., mx.array]
+"""A decoder layer of mlx-lm: it takes hidden states, a mask and a cache."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,8 @@ class Step:
     ) -> None:
         self._elsewhere = elsewhere
         self._pace = pace
-        self.positions = mx.array(plan.positions())
+        self.rows = sum(span.query_count for span in plan.spans[0])
+        self.positions = upload(plan.positions())
         self._pools = pools
         self._kernels = kernels
         self._by_layer: dict[int, tuple[Slots, list[tuple[Route, Batch]]]] = {}
@@ -76,6 +81,9 @@ class Step:
             ]
             slots = Slots(plan.written_slots(index))
             self._by_layer |= dict.fromkeys(group.layers, (slots, batches))
+
+    def run(self, layer: int, block: Block, x: mx.array) -> mx.array:
+        return block(x, None, self)
 
     def before_mixer(self, layer: int, x: mx.array) -> None:
         self._pace.pacer.make_room(self._pace.mixer_bytes[layer], x)

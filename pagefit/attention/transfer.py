@@ -1,7 +1,5 @@
 """Whole pages between a pool and bytes that any thread of the host can read or fill."""
 
-import ctypes
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,8 +7,11 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from pagefit.attention.cuda_driver import LockedMemory
 from pagefit.attention.kernels import Kernel
+from pagefit.attention.plan import ABSENT
 from pagefit.attention.policy import Gpu
+from pagefit.attention.upload import upload
 
 _MOVE = Kernel("move", "move_pages", ("pool", "order"))
 _THREADS, _BYTES_PER_THREAD = 256, 64
@@ -45,26 +46,17 @@ class HostBuffer:
             pool[move.pages] = own
 
     def _views(self, move: Move) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-        pool = np.asarray(_as_bytes(move.array))
+        pool = np.asarray(as_bytes(move.array))
         own = np.frombuffer(self.bytes, np.uint8, len(move.pages) * pool.shape[1], move.offset)
         return pool, own.reshape(len(move.pages), -1)
 
 
 class CudaHostBuffer(HostBuffer):
-    """Page-locked memory, which a kernel reaches over the bus.
-
-    MLX has none. What it makes on the host is managed memory, which moves a page fault at a time.
-    """
+    """Page-locked memory, which a kernel reaches over the bus."""
 
     def __init__(self, size_bytes: int) -> None:
-        mx.eval(mx.zeros(64))  # which gives this thread MLX's context
-        driver, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-        if status := driver.cuMemAllocHost_v2(ctypes.byref(pointer), ctypes.c_size_t(size_bytes)):
-            raise MemoryError(f"CUDA cannot lock {size_bytes:,} bytes of memory (error {status}).")
-        self._address = pointer.value or 0
-        memory = (ctypes.c_uint8 * size_bytes).from_address(self._address)
-        weakref.finalize(memory, driver.cuMemFreeHost, pointer).atexit = False
-        self.bytes = memoryview(memory).cast("B")
+        self._memory = LockedMemory(size_bytes)
+        self.bytes = self._memory.bytes
 
     def fill(self, moves: Iterable[Move]) -> None:
         self._copy(moves, to_host=True)
@@ -74,29 +66,36 @@ class CudaHostBuffer(HostBuffer):
 
     def _copy(self, moves: Iterable[Move], *, to_host: bool) -> None:
         mx.synchronize()
-        receipts = []
-        for array, pages, offset in moves:
-            pool = _as_bytes(array)
-            order = mx.array([self._address + offset, int(to_host), *pages], mx.int64)
-            receipts += _MOVE(
-                "cuda",
-                inputs={"pool": pool, "order": order},
-                outputs={"receipt": ((8,), mx.int32)},
-                template={},
-                threadgroups=(len(pages), -(-pool.shape[1] // (_THREADS * _BYTES_PER_THREAD)), 1),
-                threads=_THREADS,
-            )
-        mx.eval(receipts)
+        address = self._memory.address
+        mx.eval([_move(array, pages, address + at, to_host) for array, pages, at in moves])
 
 
 def host_buffer(size_bytes: int, gpu: Gpu | None) -> HostBuffer:
     return (CudaHostBuffer if gpu == "cuda" else HostBuffer)(size_bytes)
 
 
+def device_address(array: mx.array) -> int:
+    """On CUDA. It holds until the host reads the array, which moves it."""
+    return int(np.array(_move(array, [ABSENT], 0, to_host=False))[0])
+
+
 def page_bytes(array: mx.array) -> int:
     return array.nbytes // array.shape[0]
 
 
-def _as_bytes(array: mx.array) -> mx.array:
+def as_bytes(array: mx.array) -> mx.array:
     """`[pages, page_bytes]`, in the same memory."""
     return array.flatten(1).view(mx.uint8)
+
+
+def _move(array: mx.array, pages: Sequence[int], address: int, to_host: bool) -> mx.array:
+    pool = as_bytes(array)
+    (receipt,) = _MOVE(
+        "cuda",
+        inputs={"pool": pool, "order": upload(np.array([address, to_host, *pages], np.int64))},
+        outputs={"receipt": ((1,), mx.int64)},
+        template={},
+        threadgroups=(len(pages), -(-pool.shape[1] // (_THREADS * _BYTES_PER_THREAD)), 1),
+        threads=_THREADS,
+    )
+    return receipt

@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from pagefit.attention.plan import PrefillRoute
 from pagefit.attention.policy import Plan
+from pagefit.attention.upload import close_boxes
 from pagefit.engine import startup
 from pagefit.engine.loop import Loop
 from pagefit.engine.options import EngineOptions
@@ -155,6 +156,7 @@ class Engine:
             if self.failure:
                 self._on_failure()
             # Left to the thread's destructors, this races with the end of the process on CUDA.
+            close_boxes()
             mx.clear_streams()
 
     def _fail_the_rest(self) -> None:

@@ -6,10 +6,12 @@ import mlx.core as mx
 import numpy as np
 
 from pagefit.attention.pacing import Pacer
+from pagefit.attention.padded import MOST_PADDING, CompiledLayers, PaddedStep, can_pad
 from pagefit.attention.plan import StepPlan
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.recurrent import StatePool
 from pagefit.attention.step import Elsewhere, Pace, Pools, Step
+from pagefit.attention.upload import Download, upload
 from pagefit.engine.capacity import Capacity
 from pagefit.engine.request import Score
 from pagefit.engine.sampler import arrays_needed, sample
@@ -38,12 +40,11 @@ class Draw:
     sequences: list[Sequence]
     tokens: mx.array
     scores: list[tuple[list[Sequence], Scores]]
-    # On CUDA, reading an array moves it, so the host reads a copy that no later step uses.
-    host_tokens: mx.array
+    host_tokens: Download
 
     def read(self) -> list[tuple[Sequence, int, Score | None]]:
         """Wait for the step."""
-        tokens = np.array(self.host_tokens).tolist()
+        tokens = self.host_tokens.read()
         scores: dict[Sequence, Score] = {}
         for sequences, arrays in self.scores:
             read = arrays.read([sequence.request.top_logprobs or 0 for sequence in sequences])
@@ -62,6 +63,7 @@ class Runner:
         self.pools = _allocate(model, capacity, footprint.target.kv_bits)
         self._workspace_bytes = capacity.workspace_bytes
         self._piece_tokens = capacity.piece_tokens
+        self.compiled: CompiledLayers | None = None
         self.come_to_rest()
 
     def come_to_rest(self) -> None:
@@ -81,12 +83,12 @@ class Runner:
         # Neighbours share a call: of attention on one route, of the delta rule at one length.
         chunks = sorted(chunks, key=lambda chunk: (chunk.route, chunk.count))
         piece = self._piece_tokens if elsewhere else 0
-        blocks = self._footprint.blocks([Work(c.route, c.count, c.end, piece) for c in chunks])
-        room_bytes = self._room_bytes(chunks)
+        works = [Work(c.route, c.count, c.end, piece) for c in chunks]
+        blocks, room_bytes = self._footprint.blocks(works), self._room_bytes(chunks)
         self._pacer.ceiling_bytes = self.resting_bytes + room_bytes
         self._pacer.make_room(blocks.carried + blocks.mlp)
-        step = self._step(chunks, blocks, elsewhere)
-        hidden = self._model.hidden(_input_tokens(chunks, previous), step)
+        step = self._step(chunks, blocks, room_bytes, elsewhere)
+        hidden = self._model.hidden(_input_tokens(chunks, previous, step.rows), step)
 
         ends = np.cumsum([chunk.count for chunk in chunks]).tolist()
         spare_bytes = room_bytes - blocks.carried
@@ -95,8 +97,10 @@ class Runner:
                 self._score_prompt(chunk, hidden[end - chunk.count : end], spare_bytes)
         logits_bytes = self._footprint.logits_bytes(len(chunks))
         self._pacer.make_room(logits_bytes, hidden)
-        last_rows = hidden if len(chunks) == ends[-1] else hidden[mx.array(ends) - 1]
-        logits = self._model.logits(last_rows)
+        last = (
+            slice(len(chunks)) if len(chunks) == ends[-1] else upload(np.array(ends, np.int32) - 1)
+        )
+        logits = self._model.logits(hidden[last])
         self._pacer.launch(logits)
         return Forward([chunk.sequence for chunk in chunks], logits, spare_bytes - logits_bytes)
 
@@ -120,8 +124,8 @@ class Runner:
                 scores.append((sequences, Scores(logits, drawn[-1], max(tops))))
             del logits  # or it would outlive the wait for room
         tokens = mx.concatenate(drawn)
-        draw = Draw(forward.sequences, tokens, scores, host_tokens=tokens + 0)
-        self._pacer.launch([tokens, draw.host_tokens, [s.arrays for _, s in scores]])
+        draw = Draw(forward.sequences, tokens, scores, Download(tokens))
+        self._pacer.launch([tokens, draw.host_tokens.work, [s.arrays for _, s in scores]])
         return draw
 
     def settle(self) -> None:
@@ -137,18 +141,25 @@ class Runner:
             return sequence.plan.workspace_bytes
         return self._workspace_bytes
 
-    def _step(self, chunks: list[Chunk], blocks: Blocks, elsewhere: Elsewhere | None) -> Step:
+    def _step(
+        self, chunks: list[Chunk], blocks: Blocks, room_bytes: int, elsewhere: Elsewhere | None
+    ) -> Step | PaddedStep:
         geometry = self._model.geometry
         plan = StepPlan(
             routes=tuple(chunk.route for chunk in chunks),
             spans=tuple(zip(*(chunk.spans for chunk in chunks), strict=True)),
         )
-        groups = zip(geometry.groups, blocks.mixers, strict=True)
+        model = geometry.groups, self.pools, geometry.heads, self._kernels
+        if self.compiled and not elsewhere and can_pad(plan, geometry.groups, self._kernels):
+            padded = blocks.times(MOST_PADDING)
+            if padded.carried + max(padded.mixers) + padded.mlp <= room_bytes:
+                return PaddedStep(plan, *model, self._pace(padded), self.compiled)
+        return Step(plan, *model, self._pace(blocks), elsewhere)
+
+    def _pace(self, blocks: Blocks) -> Pace:
+        groups = zip(self._model.geometry.groups, blocks.mixers, strict=True)
         mixers = {layer: size for group, size in groups for layer in group.layers}
-        pace = Pace(self._pacer, mixers, blocks.mlp)
-        return Step(
-            plan, geometry.groups, self.pools, geometry.heads, self._kernels, pace, elsewhere
-        )
+        return Pace(self._pacer, mixers, blocks.mlp)
 
     def _score_prompt(self, chunk: Chunk, hidden: mx.array, spare_bytes: int) -> None:
         sequence, footprint = chunk.sequence, self._footprint
@@ -179,7 +190,7 @@ def _allocate(model: PagedModel, capacity: Capacity, kv_bits: int | None) -> Poo
     return Pools(kv, states)
 
 
-def _input_tokens(chunks: list[Chunk], previous: Draw | None) -> mx.array:
+def _input_tokens(chunks: list[Chunk], previous: Draw | None, rows: int) -> mx.array:
     """The packed tokens. Those that the step before is still drawing are taken on the device.
 
     They depend on that step even when it draws none of them, which keeps the two in order:
@@ -190,7 +201,10 @@ def _input_tokens(chunks: list[Chunk], previous: Draw | None) -> mx.array:
     for chunk in chunks:
         known = chunk.sequence.tokens[chunk.position : chunk.position + chunk.count]
         tokens += known if len(known) == chunk.count else [*known, -1 - drawn[chunk.sequence]]
-    packed = mx.array(tokens, mx.int32)
-    if previous is None:
-        return packed
-    return mx.where(packed < 0, previous.tokens[mx.maximum(-1 - packed, 0)], packed)
+    packed = upload(np.array(tokens + [0] * (rows - len(tokens)), np.int32))
+    return packed if previous is None else _fill_in(packed, previous.tokens)
+
+
+def _fill_in(packed: mx.array, drawn: mx.array) -> mx.array:
+    """A failed draw is negative too, and must not reach the embedding."""
+    return mx.where(packed < 0, mx.maximum(drawn[mx.maximum(-1 - packed, 0)], 0), packed)

@@ -1,11 +1,13 @@
 """Draw one token for each row of logits, every row by its own request's rules."""
 
 import hashlib
+from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 import numpy as np
 
+from pagefit.attention.upload import upload
 from pagefit.engine.grammar import Grammar, Matcher, mask_bytes
 from pagefit.engine.request import Request, Sampling
 from pagefit.engine.sequence import Sequence
@@ -47,7 +49,8 @@ def sample(logits: mx.array, sequences: list[Sequence]) -> mx.array:
     if len(rows) == len(sequences):
         tokens = _draw(logits, sequences)
     elif rows:
-        tokens[mx.array(rows)] = _draw(logits[mx.array(rows)], [sequences[i] for i in rows])
+        drawing = _ints(rows)
+        tokens[drawing] = _draw(logits[drawing], [sequences[i] for i in rows])
     return mx.where(mx.isfinite(logits.max(-1)), tokens, NO_TOKEN)
 
 
@@ -67,7 +70,7 @@ def _obey_grammars(logits: mx.array, sequences: list[Sequence]) -> mx.array:
     masks = np.full((rows, mask_bytes(vocabulary)), 0xFF, np.uint8)
     for row, grammar in grammars.items():
         masks[row] = _matcher(sequences[row], grammar).allowed()
-    return logits + mx.array(_BIASES)[mx.array(masks)].reshape(rows, -1)[:, :vocabulary]
+    return logits + upload(_BIASES)[upload(masks)].reshape(rows, -1)[:, :vocabulary]
 
 
 def _matcher(sequence: Sequence, grammar: Grammar) -> Matcher:
@@ -84,9 +87,9 @@ def _penalise_repeats(logits: mx.array, sequences: list[Sequence]) -> mx.array:
     seen = {row: s.distinct_tokens() for row, s in enumerate(sequences) if penalties[row] != 1}
     if not seen:
         return logits
-    rows = mx.array(np.concatenate([np.full_like(ids, row) for row, ids in seen.items()]))
-    tokens = mx.array(np.concatenate(list(seen.values())))
-    old, penalty = logits[rows, tokens], mx.array(penalties, mx.float32)[rows]
+    rows = upload(np.concatenate([np.full_like(ids, row) for row, ids in seen.items()]))
+    tokens = upload(np.concatenate(list(seen.values())))
+    old, penalty = logits[rows, tokens], _floats(penalties)[rows]
     penalised = mx.array(logits)
     penalised[rows, tokens] = mx.where(old > 0, old / penalty, old * penalty)
     return penalised
@@ -105,7 +108,7 @@ def _add_bias_and_penalties(logits: mx.array, sequences: list[Sequence]) -> mx.a
     if not changes:
         return logits
     rows, tokens, amounts = zip(*changes, strict=True)
-    return logits.at[mx.array(rows), mx.array(tokens)].add(mx.array(amounts, mx.float32))
+    return logits.at[_ints(rows), _ints(tokens)].add(_floats(amounts))
 
 
 def _draw(logits: mx.array, sequences: list[Sequence]) -> mx.array:
@@ -114,7 +117,7 @@ def _draw(logits: mx.array, sequences: list[Sequence]) -> mx.array:
     rules = [sequence.request.sampling for sequence in sequences]
     temperature = _column([rule.temperature for rule in rules])
     scaled = (logits - logits.max(-1, keepdims=True)) / temperature
-    keys = mx.array(np.stack([_random_key(sequence) for sequence in sequences]))
+    keys = upload(np.stack([_random_key(sequence) for sequence in sequences]))
     noise = mx.vmap(lambda key: mx.random.gumbel(logits.shape[1:], key=key))(keys)
     noisy = mx.where(scaled >= _lowest_kept(scaled, rules), scaled + noise, -mx.inf)
     return noisy.argmax(-1).astype(mx.int32)
@@ -128,7 +131,7 @@ def _lowest_kept(scaled: mx.array, rules: list[Sampling]) -> mx.array:
     vocabulary = scaled.shape[1]
     top_k = [min(rule.top_k or vocabulary, vocabulary) for rule in rules]
     ranked = -mx.sort(-scaled, axis=-1)[:, : max(top_k)]
-    in_top_k = mx.arange(max(top_k)) < mx.array(top_k)[:, None]
+    in_top_k = mx.arange(max(top_k)) < _ints(top_k)[:, None]
     weights = mx.where(in_top_k, mx.exp(ranked), 0)
     # Rounding must not cut the tail of a row that asked for all of it.
     top_p = _column([rule.top_p if rule.top_p < 1 else 2 for rule in rules])
@@ -143,4 +146,12 @@ def _random_key(sequence: Sequence) -> np.ndarray:
 
 
 def _column(values: list[float]) -> mx.array:
-    return mx.array(values, mx.float32)[:, None]
+    return _floats(values)[:, None]
+
+
+def _floats(values: Iterable[float]) -> mx.array:
+    return upload(np.fromiter(values, np.float32))
+
+
+def _ints(values: Iterable[int]) -> mx.array:
+    return upload(np.fromiter(values, np.int32))

@@ -11,10 +11,10 @@ from pagefit.attention import device
 from pagefit.attention.plan import PAGE_TOKENS
 from pagefit.attention.policy import Gpu, Kernels, chunk_route
 from pagefit.attention.selfcheck import Heads, choose_kernels, expected_kernels
+from pagefit.attention.upload import open_boxes
 from pagefit.attention.workspace import Target
 from pagefit.engine.admission import Admission
 from pagefit.engine.budget import plan_capacity
-from pagefit.engine.capacity import Capacity
 from pagefit.engine.disk.cache import DiskCache
 from pagefit.engine.disk.loop import DiskLoop
 from pagefit.engine.disk.sizes import spill_folder
@@ -24,10 +24,10 @@ from pagefit.engine.loop import Loop, Report
 from pagefit.engine.options import EngineOptions
 from pagefit.engine.policy import Policy
 from pagefit.engine.prefix_cache import PrefixCache
-from pagefit.engine.request import Request
 from pagefit.engine.runner import Runner
 from pagefit.engine.scheduler import Scheduler
 from pagefit.engine.sequence import Sequence
+from pagefit.engine.warm_up import warm_up
 from pagefit.errors import StartupError
 from pagefit.models.footprint import Footprint, Work
 from pagefit.models.paged import PagedModel
@@ -50,10 +50,12 @@ def prepare(model: PagedModel, options: EngineOptions, report: Report) -> tuple[
     log.info(capacity.describe())
     model.read_weights()
 
+    if gpu == "cuda":
+        open_boxes()
     policy = Policy(footprint, capacity.step_tokens)
     runner = Runner(model, capacity, footprint)
     mx.set_cache_limit(capacity.workspace_bytes if gpu else capacity.margin_bytes)
-    _warm_up(runner, capacity, model)
+    warm_up(runner, policy, capacity, options)
     dtype, decode = device.dtype_name(model.dtype), kernels.decode or "portable"
     log.info("%s in %s on %s, %s decode.", geometry.family, dtype, gpu or "cpu", decode)
     fits = partial(_fits, policy, capacity.workspace_bytes)
@@ -112,13 +114,3 @@ def _heads(model: PagedModel, options: EngineOptions) -> Heads:
 def _fits(policy: Policy, workspace_bytes: int, shares: Mapping[Sequence, int]) -> bool:
     works = [Work(chunk_route(n, s.plan.route), n, s.computed + n) for s, n in shares.items() if n]
     return policy.step_bytes(works) <= workspace_bytes
-
-
-def _warm_up(runner: Runner, capacity: Capacity, model: PagedModel) -> None:
-    """One token, so that a model that cannot run stops start-up and not the first request."""
-    scheduler = Scheduler(model.geometry.groups, capacity)
-    scheduler.add(Sequence(Request(prompt=[0], max_tokens=1), capacity.max_context))
-    try:
-        runner.draw(runner.forward(scheduler.schedule(), None)).read()
-    except Exception as error:
-        raise StartupError(f"The model cannot run here: {' '.join(str(error).split())}") from error

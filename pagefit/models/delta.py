@@ -23,24 +23,22 @@ class PagedDelta(nn.Module):
     def __call__(self, x: mx.array, mask: None, cache: Step) -> mx.array:
         """`[1, tokens, hidden]` in and out."""
         stock, x = self.stock, x.squeeze(0)
-        qkv, z, b, a = self._project_together(x) if "in_proj_qkvz" in stock else self._project(x)
+        projected = stock.projections(x)
+        qkv, z, b, a = self._regroup(*projected) if len(projected) == 2 else projected
         decay, beta = _gates(a, b, stock.A_log, stock.dt_bias)
         mixed = cache.recur(self.layer, qkv, decay, beta, self.filters)
         gated = stock.norm(mixed, z.reshape(mixed.shape))
         output: mx.array = stock.out_proj(gated.reshape(1, x.shape[0], -1))
         return output
 
-    def _project(self, x: mx.array) -> list[mx.array]:
-        stock = self.stock
-        return [stock.in_proj_qkv(x), stock.in_proj_z(x), stock.in_proj_b(x), stock.in_proj_a(x)]
-
-    def _project_together(self, x: mx.array) -> list[mx.array]:
+    def _regroup(self, qkvz: mx.array, ba: mx.array) -> list[mx.array]:
         """Qwen3-Next has two projections for the four, with their outputs grouped by key head."""
-        shape, by_head = self.shape, (x.shape[0], self.shape.key_heads, -1)
+        shape, by_head = self.shape, (ba.shape[0], self.shape.key_heads, -1)
         v_end = shape.channels // shape.key_heads
-        qkvz = self.stock.in_proj_qkvz(x).reshape(by_head)
-        *qkv, z = mx.split(qkvz, [shape.key_dim, 2 * shape.key_dim, v_end], axis=-1)
-        b, a = mx.split(self.stock.in_proj_ba(x).reshape(by_head), 2, axis=-1)
+        *qkv, z = mx.split(
+            qkvz.reshape(by_head), [shape.key_dim, 2 * shape.key_dim, v_end], axis=-1
+        )
+        b, a = mx.split(ba.reshape(by_head), 2, axis=-1)
         joined = mx.concatenate([part.flatten(1) for part in qkv], axis=-1)
         return [joined, z, b.flatten(1), a.flatten(1)]
 

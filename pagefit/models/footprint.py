@@ -14,6 +14,9 @@ from pagefit.attention.policy import most_partials
 from pagefit.attention.workspace import Attention, Target
 from pagefit.models.geometry import Geometry
 
+MOST_JOINED_TOKENS = 64
+"""Up to this many go through projections of the same input in one matmul."""
+
 _MOST_SPLIT_BYTES, _MOST_SPLIT_TOKENS = 16 << 20, 256
 _FLOAT = 4
 # Tables, scalars, and the allocator's rounding of each array.
@@ -40,6 +43,10 @@ class Blocks:
     @property
     def peak(self) -> int:
         return self.carried + max(*self.mixers, self.mlp)
+
+    def times(self, factor: float) -> "Blocks":
+        mlp, carried, *mixers = (int(n * factor) for n in (self.mlp, self.carried, *self.mixers))
+        return Blocks(tuple(mixers), mlp, carried)
 
 
 @dataclass(frozen=True)
@@ -116,6 +123,7 @@ class Footprint:
         tokens, width = sum(work.queries for work in works), heads * geometry.head_dim
         # On the CPU a few tokens are rotated by a matrix each, which is made by rotating a basis.
         rotation = 0 if self.target.gpu else 6 * min(tokens, 8) * geometry.head_dim**2 * _FLOAT
+        total += self._slices(tokens, 2 * width)
         return total + self._activations(tokens * width) + rotation + self._rearranged(2 * width)
 
     def _folding(self, route: Route, queries: int, keys: int) -> int:
@@ -138,13 +146,14 @@ class Footprint:
             by_token = 14 * max(shape.key_dim, shape.value_dim) + 30 * _DELTA_BLOCK_TOKENS
             rule = 7 * len(works) * state + block * shape.value_heads * by_token * _FLOAT
             rule += 2 * _SMALL_ARRAYS_BYTES
+        rule += self._slices(tokens, shape.channels + values)
         return self._activations(tokens * width) + rule + self._rearranged(width)
 
     def _mlp(self, tokens: int) -> int:
         geometry, experts = self.geometry, self.geometry.experts
         # SwiGLU works in place on the two projections. GELU's approximation does not.
         dense = self._activations(tokens * (4 if self._is_gemma else 2) * geometry.mlp)
-        dense += self._rearranged(3 * geometry.mlp)
+        dense += self._slices(tokens, geometry.mlp) + self._rearranged(3 * geometry.mlp)
         if experts is None:
             return dense
         # Tokens are sorted by expert, go up and down, and are sorted back.
@@ -164,6 +173,10 @@ class Footprint:
         gpu, itemsize = self.target.gpu, self.target.itemsize
         elements *= 1 + self.geometry.branched
         return elements * (itemsize if gpu == "cuda" else 2 * itemsize if gpu else 3 * _FLOAT)
+
+    def _slices(self, tokens: int, width: int) -> int:
+        """What follows a joined projection cannot work in place on its slice of the output."""
+        return self._activations(min(tokens, MOST_JOINED_TOKENS) * width)
 
     def _split_matmuls(self, tokens: int) -> int:
         """With few rows, a GPU's matmul splits its sums into float32 parts to fill the device."""

@@ -1,13 +1,40 @@
-"""The attention layers that take the place of mlx-lm's in a loaded model."""
+"""The layers that take the place of mlx-lm's in a loaded model."""
 
 from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.activations import swiglu
 
 from pagefit.attention.scoring import Scoring
 from pagefit.attention.step import Step
 from pagefit.models.rope import PackedRope
+
+
+class SteppedLayer(nn.Module):
+    """A decoder layer that the step calls, so that it can call a compiled one in its place."""
+
+    def __init__(self, stock: nn.Module, layer: int) -> None:
+        super().__init__()
+        self.stock = stock
+        self.layer = layer
+        # mlx-lm's models read these to choose a mask.
+        self.is_linear = getattr(stock, "is_linear", False)
+        self.use_sliding = getattr(stock, "use_sliding", False)
+
+    def __call__(self, x: mx.array, mask: None, cache: Step) -> mx.array:
+        return cache.run(self.layer, self.stock, x)
+
+
+class GatedMlp(nn.Module):
+    def __init__(self, stock: nn.Module, *, is_gemma: bool) -> None:
+        super().__init__()
+        self.stock = stock
+        self._activate = _geglu if is_gemma else swiglu
+
+    def __call__(self, x: mx.array) -> mx.array:
+        output: mx.array = self.stock.down_proj(self._activate(*self.stock.projections(x)))
+        return output
 
 
 class Paced(nn.Module):
@@ -39,13 +66,13 @@ class PagedAttention(nn.Module):
 
     def __call__(self, x: mx.array, mask: None, cache: Step) -> mx.array:
         """`[1, tokens, hidden]` in and out."""
-        q = self.stock.q_proj(x).reshape(x.shape[1], -1, self.head_dim)
-        return self._project_out(self._attend(q, x, cache))
+        q, k, v = self.stock.projections(x)
+        return self._project_out(self._attend(q, k, v, cache))
 
-    def _attend(self, q: mx.array, x: mx.array, step: Step) -> mx.array:
-        """`q` and the result are `[tokens, heads, D]`."""
-        stock, by_head = self.stock, (x.shape[1], -1, self.head_dim)
-        k, v = stock.k_proj(x).reshape(by_head), stock.v_proj(x).reshape(by_head)
+    def _attend(self, q: mx.array, k: mx.array, v: mx.array, step: Step) -> mx.array:
+        """The result is `[tokens, heads, D]`."""
+        stock, by_head = self.stock, (k.shape[1], -1, self.head_dim)
+        q, k, v = (x.reshape(by_head) for x in (q, k, v))
         if "q_norm" in stock:
             q, k = stock.q_norm(q), stock.k_norm(k)
         q, k = self.rope(q, step.positions), self.rope(k, step.positions)
@@ -60,9 +87,14 @@ class GatedAttention(PagedAttention):
     """Each head's query is projected together with a gate for its output."""
 
     def __call__(self, x: mx.array, mask: None, cache: Step) -> mx.array:
-        both = self.stock.q_proj(x).reshape(x.shape[1], -1, 2 * self.head_dim)
-        q, gate = mx.split(both, 2, axis=-1)
-        return self._project_out(_gate(self._attend(q, x, cache), gate))
+        both, k, v = self.stock.projections(x)
+        q, gate = mx.split(both.reshape(x.shape[1], -1, 2 * self.head_dim), 2, axis=-1)
+        return self._project_out(_gate(self._attend(q, k, v, cache), gate))
+
+
+def _geglu(gate: mx.array, up: mx.array) -> mx.array:
+    activated: mx.array = nn.gelu_approx(gate)
+    return activated * up
 
 
 @partial(mx.compile, shapeless=True)

@@ -19,6 +19,7 @@ from pagefit.models import fine_tuning
 from pagefit.models.checkpoint import Checkpoint
 from pagefit.models.families import FULL
 from pagefit.models.paged import PagedModel
+from pagefit.models.projections import gather_projections
 from pagefit.models.unread import Origin, UnreadWeights, bytes_to_read, cannot_load, named_weights
 from pagefit.models.weights import Weights, stack_experts, text_weights
 
@@ -37,7 +38,8 @@ def load_model(
     checkpoint: Checkpoint, *, dtype: str | None = None, random_weights: bool = False
 ) -> PagedModel:
     """Nothing is allocated until the model's `read_weights`."""
-    layers, unread = open_layers(checkpoint, dtype=dtype, random_weights=random_weights)
+    files = [] if random_weights else _weight_files(checkpoint)
+    layers, unread = _open(checkpoint, files, device.current_gpu(), dtype, random_weights)
     return PagedModel(layers, unread, checkpoint.geometry, checkpoint.text_config)
 
 
@@ -54,11 +56,17 @@ def open_layers(
 ) -> tuple[nn.Module, UnreadWeights]:
     """mlx-lm's layers, less windows and rotations. Random weights are the same every time."""
     files = [] if random_weights else _weight_files(checkpoint)
-    return _open(checkpoint, files, device.current_gpu(), dtype, random_weights)
+    return _open(checkpoint, files, device.current_gpu(), dtype, random_weights, as_stock=True)
 
 
 def _open(
-    checkpoint: Checkpoint, files: list[Path], gpu: Gpu | None, dtype: str | None, random: bool
+    checkpoint: Checkpoint,
+    files: list[Path],
+    gpu: Gpu | None,
+    dtype: str | None,
+    random: bool,
+    *,
+    as_stock: bool = False,
 ) -> tuple[nn.Module, UnreadWeights]:
     config, adapter = checkpoint.text_config, checkpoint.adapter
     if adapter:
@@ -81,6 +89,8 @@ def _open(
         extra_bytes = bytes_to_read(stored, named_weights(model), random=random)
         if adapter and adapter.kind != "full":
             fine_tuning.add_low_rank(model, adapter, computing, extra_bytes)
+        if not as_stock:
+            gather_projections(model, extra_bytes)
     except StartupError:
         raise
     except Exception as error:

@@ -41,3 +41,5 @@ def replace_linears(model: nn.Module) -> None:
         for name, child in module.items():
             if isinstance(child, nn.Linear) and speeds_up(child):
                 module[name] = MatVecLinear(child)
+            elif name == "parts":
+                module[name] = [MatVecLinear(part) if speeds_up(part) else part for part in child]

@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.rope_utils import initialize_rope
 
+from pagefit.attention.padded import PaddedStep
 from pagefit.attention.scoring import Scoring
 from pagefit.attention.step import Step
 from pagefit.models import matvec
@@ -13,7 +14,8 @@ from pagefit.models.config import Config, number
 from pagefit.models.delta import PagedDelta
 from pagefit.models.families import LINEAR
 from pagefit.models.geometry import Geometry
-from pagefit.models.layers import GatedAttention, Paced, PagedAttention
+from pagefit.models.layers import GatedAttention, GatedMlp, Paced, PagedAttention, SteppedLayer
+from pagefit.models.projections import Projections
 from pagefit.models.rope import PackedRope
 from pagefit.models.unread import UnreadWeights
 
@@ -39,11 +41,14 @@ class PagedModel:
 
     def read_weights(self) -> None:
         self._unread.read()
+        for module in self._stock.modules():
+            if isinstance(module, Projections):
+                module.cut()
         matvec.replace_linears(self._stock)
         self._head = _head(self._stock)
-        self._replace_layers(self._stock.layers, self._config)
+        self._replace_layers(self._body.layers, self._config)
 
-    def hidden(self, tokens: mx.array, step: Step) -> mx.array:
+    def hidden(self, tokens: mx.array, step: Step | PaddedStep) -> mx.array:
         """`[tokens]` to the final `[tokens, hidden]`."""
         states: mx.array = self._body(tokens[None], cache=[step] * self.geometry.layers)
         return states.squeeze(0)
@@ -59,6 +64,12 @@ class PagedModel:
         scale = (number(config, "query_pre_attn_scalar") or geometry.head_dim) ** -0.5
         ropes = {kind: _rope(config, kind, geometry) for kind in config["rope_parameters"]}
         for index, (layer, kind) in enumerate(zip(layers, config["layer_types"], strict=True)):
+            layers[index] = SteppedLayer(layer, index)
+            owner, name = (
+                (layer.mlp, "shared_expert") if "switch_mlp" in layer.mlp else (layer, "mlp")
+            )
+            if name in owner:
+                owner[name] = GatedMlp(owner[name], is_gemma=geometry.family.startswith("gemma"))
             if geometry.delta and kind == LINEAR:
                 layer.linear_attn = Paced(PagedDelta(layer.linear_attn, index, geometry.delta))
                 continue

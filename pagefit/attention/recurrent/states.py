@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 import mlx.core as mx
+import numpy as np
 
 from pagefit.attention.kernels import Kernel
 from pagefit.attention.plan import ABSENT, DeltaShape, Span
 from pagefit.attention.policy import Gpu
+from pagefit.attention.upload import upload
 
 _WRITE = Kernel(
     "write_states",
@@ -25,7 +27,7 @@ class Run:
         self.sequences, self.tokens = len(spans), spans[0].query_count
         self.rows = slice(first_row, first_row + self.sequences * self.tokens)
         sources = [span.source_slot for span in spans]
-        self.sources = mx.array([max(slot, 0) for slot in sources])
+        self.sources = upload(np.maximum(np.array(sources, np.int32), 0))
         self.fresh = mx.array([slot == ABSENT for slot in sources]) if ABSENT in sources else None
 
 
@@ -33,7 +35,7 @@ class StateBatch:
     """A step's spans in a recurrent group, in the order in which their tokens are packed."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
-        self.destinations = mx.array([span.destination_slot for span in spans])
+        self.destinations = upload(np.array([span.destination_slot for span in spans], np.int32))
         self.runs: list[Run] = []
         for _, equals in groupby(spans, key=lambda span: span.query_count):
             self.runs.append(Run(list(equals), self.runs[-1].rows.stop if self.runs else 0))

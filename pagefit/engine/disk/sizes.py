@@ -10,7 +10,7 @@ from pagefit.engine.options import EngineOptions
 from pagefit.models.footprint import Footprint
 from pagefit.sizes import GIB, MIB
 
-STREAM_BUFFERS = 2
+INLETS = 2
 DEFAULT_LIMIT_BYTES = 100 * GIB
 
 # Larger buffers mean fewer waits and files. Past these sizes they gain nothing.
@@ -26,17 +26,26 @@ class Staging:
 
     limit_bytes: int = 0  # of the folder
     write_bytes: int = 0
-    read_bytes: int = 0  # of each buffer for reading, and of the window
-    window_pages: int = 0  # of one layer; none without long contexts
+    read_bytes: int = 0  # of the buffer for loading, and of each inlet
+    window_pages: int = 0  # in an inlet; none without long contexts
+    is_mirrored: bool = False  # on CUDA the host has memory of its own
 
     @property
-    def host_bytes(self) -> int:
-        return self.write_bytes + self.read_bytes * (1 + STREAM_BUFFERS * bool(self.window_pages))
+    def locked_bytes(self) -> int:
+        return self._buffers_bytes + self._inlets_bytes if self.is_mirrored else 0
 
     @property
     def total_bytes(self) -> int:
-        window = self.read_bytes if self.window_pages else 0
-        return self.host_bytes + window + (6 * _ROUNDING_BYTES if self.write_bytes else 0)
+        rounding = 6 * _ROUNDING_BYTES if self.write_bytes else 0
+        return self._buffers_bytes + self._inlets_bytes * (1 + self.is_mirrored) + rounding
+
+    @property
+    def _buffers_bytes(self) -> int:
+        return self.write_bytes + self.read_bytes
+
+    @property
+    def _inlets_bytes(self) -> int:
+        return INLETS * self.read_bytes if self.window_pages else 0
 
 
 def spill_folder(options: EngineOptions) -> Path | None:
@@ -68,6 +77,7 @@ def staging_for(
         write_bytes=max(min(wanted, useful), sum(pages)),
         read_bytes=max(window_pages * kv_page, *in_a_layer),
         window_pages=window_pages if options.long_context else 0,
+        is_mirrored=footprint.target.gpu == "cuda",
     )
 
 

@@ -18,7 +18,7 @@ from pagefit.errors import RequestFault
 READERS = min(max((os.cpu_count() or 1) // 2, 2), 8)
 """One thread cannot copy from the system's file cache as fast as a GPU takes the bytes."""
 
-_LEAST_SHARE_BYTES = 1 << 20
+_SHARE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ class Read(NamedTuple):
     lane: int
     first: int  # the index of a page in the entry
     target: memoryview
+    offset: int = 0  # of the target, as `flush` counts
+    flush: Callable[[int, int], None] | None = None  # takes the offset and size of what was read
 
 
 class Readers(ThreadPoolExecutor):
@@ -66,28 +68,26 @@ class Readers(ThreadPoolExecutor):
         return [self.submit(self._attempt, entry, entry.verify) for entry in entries]
 
     def read(self, reads: list[Read]) -> list[Future[None]]:
-        """In about equal shares, of whole pages."""
-        share_bytes = max(sum(len(read.target) for read in reads) // READERS, _LEAST_SHARE_BYTES)
+        """In shares of whole pages, so small that reading one overlaps with flushing another."""
         shares: list[list[Read]] = []
         left = 0
-        for entry, lane, index, target in reads:
-            size = entry.page_bytes(lane)
-            while target:
+        for read in reads:
+            size, at = read.entry.page_bytes(read.lane), 0
+            while at < len(read.target):
                 if left <= 0:
                     shares.append([])
-                    left = share_bytes
-                part = target[: -(-left // size) * size]
-                shares[-1].append(Read(entry, lane, index, part))
-                index, target, left = (
-                    index + len(part) // size,
-                    target[len(part) :],
-                    left - len(part),
-                )
+                    left = _SHARE_BYTES
+                part = read.target[at : at + -(-left // size) * size]
+                first, offset = read.first + at // size, read.offset + at
+                shares[-1].append(read._replace(first=first, target=part, offset=offset))
+                at, left = at + len(part), left - len(part)
         return [self.submit(self._read, share) for share in shares]
 
     def _read(self, reads: list[Read]) -> None:
-        for entry, *place in reads:
-            self._attempt(entry, entry.read, *place)
+        for entry, lane, first, target, offset, flush in reads:
+            self._attempt(entry, entry.read, lane, first, target)
+            if flush:
+                flush(offset, len(target))
 
     def _attempt(self, entry: Entry, action: Callable[..., None], *arguments: object) -> None:
         try:

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import mlx.core as mx
 import numpy as np
 
+from pagefit.attention.inlet import Inlet
 from pagefit.attention.policy import Gpu
 from pagefit.attention.transfer import HostBuffer, Move, host_buffer, page_bytes
 from pagefit.engine.disk.entry import Entry
 from pagefit.engine.disk.folder import Folder
 from pagefit.engine.disk.loader import Loader
-from pagefit.engine.disk.sizes import STREAM_BUFFERS, Staging
+from pagefit.engine.disk.sizes import INLETS, Staging
 from pagefit.engine.disk.staging import Lanes, Readers, cause
 from pagefit.engine.disk.window import Window
 from pagefit.engine.disk.writer import Writer
@@ -44,11 +44,9 @@ class Store:
         self.window = None
         if staging.window_pages:
             like = next(iter(lanes.pools.kv.values()))
-            arrays = [mx.zeros((staging.window_pages, *a.shape[1:]), a.dtype) for a in like.arrays]
-            mx.eval(arrays)
-            buffers = [host_buffer(staging.read_bytes, gpu) for _ in range(STREAM_BUFFERS)]
-            self.window = Window(like.with_arrays(arrays), buffers, lanes, self.readers, path)
-        self.unseen_bytes = staging.host_bytes if gpu == "cuda" else 0  # by MLX's allocator
+            inlets = [Inlet(like, staging.window_pages, gpu) for _ in range(INLETS)]
+            self.window = Window(inlets, lanes, self.readers, path)
+        self.unseen_bytes = staging.locked_bytes  # by MLX's allocator
 
     def touch(self, entries: Iterable[Entry]) -> None:
         """They were of use, so they are the last to be deleted."""

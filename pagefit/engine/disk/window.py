@@ -4,14 +4,14 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from pagefit.attention.inlet import Inlet
 from pagefit.attention.plan import PAGE_TOKENS, Indices, Span
-from pagefit.attention.pool import PagedKV
 from pagefit.attention.streamed import Piece
-from pagefit.attention.transfer import HostBuffer, Move, page_bytes
 from pagefit.engine.disk.entry import Place, stretches
 from pagefit.engine.disk.staging import Lanes, Read, Readers, spill_fault
 
@@ -27,21 +27,16 @@ class History:
 
 @dataclass(frozen=True)
 class Window:
-    """While the device works on one buffer's pages, the others are being filled."""
+    """While the device works on one inlet's pages, the other is being filled."""
 
-    kv: PagedKV
-    buffers: Sequence[HostBuffer]
+    inlets: Sequence[Inlet]
     lanes: Lanes
     readers: Readers
     folder: Path
 
     @property
     def pages(self) -> int:
-        return self.kv.arrays[0].shape[0]
-
-    def moves(self, count: int) -> list[Move]:
-        size = page_bytes(self.kv.arrays[0])
-        return [Move(a, range(count), i * self.pages * size) for i, a in enumerate(self.kv.arrays)]
+        return self.inlets[0].kv.arrays[0].shape[0]
 
 
 class Stream:
@@ -61,9 +56,9 @@ class Stream:
             for _, (history, rank) in sorted(self._layers.items())
             for at in range(0, len(history.spilled), window.pages)
         )
-        self._reading: deque[tuple[HostBuffer, int, list[Future[None]]]] = deque()
-        for buffer in window.buffers:
-            self._read_ahead(buffer)
+        self._reading: deque[tuple[Inlet, int, list[Future[None]]]] = deque()
+        for inlet in window.inlets:
+            self._read_ahead(inlet)
 
     def __contains__(self, layer: int) -> bool:
         return layer in self._layers
@@ -80,32 +75,28 @@ class Stream:
             pages = history.resident[at : at + window.pages]
             yield window.lanes.pools.kv[layer], span(history.first + at, pages)
         for at in range(0, len(history.spilled), window.pages):
-            pages = np.arange(self._deliver(), dtype=np.int32)
-            yield window.kv, span(history.first + len(history.resident) + at, pages)
+            inlet, count, futures = self._reading[0]
+            try:
+                for future in futures:
+                    future.result()
+            except OSError as error:
+                raise spill_fault("read from", window.folder, error) from error
+            first = history.first + len(history.resident) + at
+            yield inlet.kv, span(first, np.arange(count, dtype=np.int32))
+            self._read_ahead(self._reading.popleft()[0])
 
     def close(self) -> None:
-        """A step that broke off leaves reads that still own their buffers."""
+        """A step that broke off leaves reads that still own their inlets."""
         wait([future for _, _, futures in self._reading for future in futures])
 
-    def _deliver(self) -> int:
-        buffer, count, futures = self._reading[0]
-        try:
-            for future in futures:
-                future.result()
-        except OSError as error:
-            raise spill_fault("read from", self._window.folder, error) from error
-        buffer.deliver(self._window.moves(count))
-        self._reading.popleft()
-        self._read_ahead(buffer)
-        return count
-
-    def _read_ahead(self, buffer: HostBuffer) -> None:
+    def _read_ahead(self, inlet: Inlet) -> None:
         rank, places = next(self._unread, (0, ()))
-        moves, reads = self._window.moves(len(places)), []
+        reads = []
         for entry, index, which in stretches(places):
-            for lane, move in enumerate(moves, rank * len(moves)):
-                own, size = buffer.bytes[move.offset :], entry.page_bytes(lane)
-                reads.append(Read(entry, lane, index, own[which.start * size : which.stop * size]))
+            for own, memory in enumerate(inlet.lanes):
+                lane, flush = rank * len(inlet.lanes) + own, partial(inlet.flush, own)
+                start, end = (page * entry.page_bytes(lane) for page in (which.start, which.stop))
+                reads.append(Read(entry, lane, index, memory[start:end], start, flush))
+                self.read_bytes += end - start
         if reads:
-            self.read_bytes += sum(len(read.target) for read in reads)
-            self._reading.append((buffer, len(places), self._window.readers.read(reads)))
+            self._reading.append((inlet, len(places), self._window.readers.read(reads)))

@@ -1,8 +1,9 @@
 // Copy whole pages between a pool and page-locked host memory, in place.
 //
 //   pool      [pages, page_bytes] bytes, contiguous
-//   order     int64: the host's address, whether the copy goes to the host, and then page ids
-//   receipt   [8] int, zeros
+//   order     int64: the host's address, whether the copy goes to the host, and then page ids, of
+//             which negative ones are skipped
+//   receipt   [1] int64: the pool's address
 //   grid      (pages, stretches of a page, 1) blocks
 //
 // On the host the pages lie one after another. Nothing is shared between threads.
@@ -16,6 +17,8 @@ const char* __restrict__ const source = order[1] ? in_pool : on_host;
 char* __restrict__ const target = order[1] ? on_host : in_pool;
 const long long first = blockIdx.y * blockDim.x + threadIdx.x, step = gridDim.y * blockDim.x;
 
+if (blockIdx.x == 0 && first == 0) receipt[0] = reinterpret_cast<long long>(pool);
+if (order[2 + blockIdx.x] < 0) return;
 if ((order[0] | page_bytes) % 16 == 0) {
   _Pragma("unroll 4") for (long long i = first; i < page_bytes / 16; i += step) {
     reinterpret_cast<uint4*>(target)[i] = reinterpret_cast<const uint4*>(source)[i];
@@ -23,4 +26,3 @@ if ((order[0] | page_bytes) % 16 == 0) {
 } else {
   for (long long i = first; i < page_bytes; i += step) target[i] = source[i];
 }
-if (blockIdx.x == 0 && first < 8) receipt[first] = 0;

@@ -2,7 +2,7 @@
 //
 //   keys, values           [pages, kv_heads, page_tokens, D] T, contiguous
 //   new_keys, new_values   [tokens, kv_heads, D] T, any strides
-//   slots                  [tokens] int: page * page_tokens + offset
+//   slots                  [tokens] int: page * page_tokens + offset, or negative for none
 //   receipt                [8] int, zeros
 //   grid                   (tokens, kv_heads, 1) blocks
 //
@@ -11,6 +11,9 @@
 // entry write_pages(keys, values, new_keys, new_values, slots) -> (receipt)
 
 const int token = blockIdx.x, head = blockIdx.y, page_tokens = keys_shape[2];
+if (token == 0 && head == 0 && threadIdx.x < 8) receipt[threadIdx.x] = 0;
+if (slots[token] < 0) return;
+
 const long long page = slots[token] / page_tokens;
 const long long row = (page * gridDim.y + head) * page_tokens + slots[token] % page_tokens;
 const T* key = new_keys + token * new_keys_strides[0] + head * new_keys_strides[1];
@@ -20,4 +23,3 @@ for (int dim = threadIdx.x; dim < D; dim += blockDim.x) {
   const_cast<T*>(keys)[row * D + dim] = key[dim * new_keys_strides[2]];
   const_cast<T*>(values)[row * D + dim] = value[dim * new_values_strides[2]];
 }
-if (token == 0 && head == 0 && threadIdx.x < 8) receipt[threadIdx.x] = 0;

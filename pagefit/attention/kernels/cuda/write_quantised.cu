@@ -2,7 +2,7 @@
 //
 //   keys, values           [pages, kv_heads, page_words] unsigned, contiguous
 //   new_keys, new_values   [tokens, kv_heads, D] T, any strides and any D
-//   slots                  [tokens] int: page * page_tokens + offset
+//   slots                  [tokens] int: page * page_tokens + offset, or negative for none
 //   receipt                [8] int, zeros
 //   grid                   (tokens, kv_heads, 1) blocks of two warps: the key's and the value's
 //
@@ -29,6 +29,9 @@ constexpr int BLOCK = D & -D;
 constexpr float ZERO = 1 << (BITS - 1);
 
 const int token = blockIdx.x, head = blockIdx.y, lane = threadIdx.x % 32;
+if (token == 0 && head == 0 && threadIdx.x < 8) receipt[threadIdx.x] = 0;
+if (slots[token] < 0) return;
+
 const bool is_key = threadIdx.x < 32;
 const T* source = is_key ? new_keys + token * new_keys_strides[0] + head * new_keys_strides[1]
                          : new_values + token * new_values_strides[0] + head * new_values_strides[1];
@@ -51,4 +54,3 @@ UNROLL for (int i = 0; i < HELD; i++) {
   if (lane % PER_WORD == 0 && 32 * i + lane < D) target[slot * WORDS + (32 * i + lane) / PER_WORD] = word;
 }
 if (lane == 0) target[PAGE_TOKENS * WORDS + slot] = __float_as_uint(scale);
-if (token == 0 && head == 0 && threadIdx.x < 8) receipt[threadIdx.x] = 0;

@@ -4,7 +4,7 @@
 //   tails          [slots, taps - 1, channels] T, contiguous
 //   new_states     [sequences, heads, rows, D] float, any strides
 //   new_tails      [sequences, taps - 1, channels] T, any strides
-//   slots          [sequences] int, all different
+//   slots          [sequences] int, all different, or negative for none
 //   last_receipt   [8] int, unread: it puts this write after the one before
 //   receipt        [8] int, zeros
 //   grid           (x, sequences, 1) blocks, with a warp along x for each row of each head
@@ -15,6 +15,8 @@
 
 const int sequence = blockIdx.y, own = blockIdx.x * blockDim.x + threadIdx.x;
 const long long slot = slots[sequence];
+if (sequence == 0 && own < 8) receipt[own] = 0;
+if (slot < 0) return;
 
 const int rows = states_shape[2], all_rows = states_shape[1] * rows, row = own / 32;
 if (row < all_rows) {
@@ -30,4 +32,3 @@ for (int at = own; at < tail_size; at += gridDim.x * blockDim.x) {
   const_cast<T*>(tails)[slot * tail_size + at] =
       tail[at / channels * new_tails_strides[1] + at % channels * new_tails_strides[2]];
 }
-if (sequence == 0 && own < 8) receipt[own] = 0;

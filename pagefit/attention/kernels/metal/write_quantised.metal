@@ -2,7 +2,7 @@
 //
 //   keys, values           [pages, kv_heads, page_words] uint, contiguous
 //   new_keys, new_values   [tokens, kv_heads, D] T, any strides and any D
-//   slots                  [tokens] int: page * page_tokens + offset
+//   slots                  [tokens] int: page * page_tokens + offset, or negative for none
 //   receipt                [8] int, zeros
 //   grid                   (tokens, kv_heads, 1) threadgroups of two SIMD groups: the key's and
 //                          the value's
@@ -33,6 +33,13 @@ constexpr float ZERO = float(1 << (BITS - 1));
 const int token = threadgroup_position_in_grid.x, head = threadgroup_position_in_grid.y;
 const int lane = thread_index_in_simdgroup;
 const bool is_key = simdgroup_index_in_threadgroup == 0;
+if (token == 0 && head == 0 && is_key && lane < 8) {
+  receipt[lane] = 0;
+}
+if (slots[token] < 0) {
+  return;
+}
+
 const int64_t key_at = token * new_keys_strides[0] + head * new_keys_strides[1];
 const int64_t value_at = token * new_values_strides[0] + head * new_values_strides[1];
 
@@ -66,7 +73,4 @@ UNROLL for (int i = 0; i < HELD; i++) {
 }
 if (lane == 0) {
   target[PAGE_TOKENS * WORDS + slot] = as_type<uint>(scale);
-}
-if (token == 0 && head == 0 && is_key && lane < 8) {
-  receipt[lane] = 0;
 }

@@ -4,7 +4,7 @@
 //   tails          [slots, taps - 1, channels] T, contiguous
 //   new_states     [sequences, heads, rows, D] float, any strides
 //   new_tails      [sequences, taps - 1, channels] T, any strides
-//   slots          [sequences] int, all different
+//   slots          [sequences] int, all different, or negative for none
 //   last_receipt   [8] int, unread: it puts this write after the one before
 //   receipt        [8] int, zeros
 //   grid           (x, sequences, 1) threadgroups, with a SIMD group along x for each row of each head
@@ -15,6 +15,12 @@
 
 const int sequence = thread_position_in_grid.y, own = thread_position_in_grid.x;
 const int64_t slot = slots[sequence];
+if (sequence == 0 && own < 8) {
+  receipt[own] = 0;
+}
+if (slot < 0) {
+  return;
+}
 
 const int rows = states_shape[2], all_rows = states_shape[1] * rows, row = own / 32;
 if (row < all_rows) {
@@ -31,7 +37,4 @@ for (int at = own; at < tail_size; at += int(threads_per_grid.x)) {
   const int64_t from = sequence * new_tails_strides[0] + at / channels * new_tails_strides[1] +
                        at % channels * new_tails_strides[2];
   const_cast<device T*>(tails)[slot * tail_size + at] = new_tails[from];
-}
-if (sequence == 0 && own < 8) {
-  receipt[own] = 0;
 }

@@ -1,0 +1,42 @@
+"""The few calls of CUDA's driver that MLX does not offer.
+
+What MLX makes on the host is managed memory, which is slow to allocate and reaches the card a page
+fault at a time. Page-locked memory is read and written over the bus at full speed.
+"""
+
+import ctypes
+import weakref
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+
+
+class LockedMemory:
+    """Make it on a thread that runs MLX. Kernels reach it at `address`."""
+
+    def __init__(self, size_bytes: int) -> None:
+        mx.eval(mx.zeros(64))  # which gives this thread MLX's context
+        self._context, pointer = ctypes.c_void_p(), ctypes.c_void_p()
+        _call("cuCtxGetCurrent", ctypes.byref(self._context))
+        _call("cuMemAllocHost_v2", ctypes.byref(pointer), ctypes.c_size_t(size_bytes))
+        self.address = pointer.value or 0
+        memory = (ctypes.c_uint8 * size_bytes).from_address(self.address)
+        weakref.finalize(memory, _driver().cuMemFreeHost, pointer).atexit = False
+        self.bytes = memoryview(memory).cast("B")
+
+    def copy_to(self, device_address: int, offset: int, size_bytes: int) -> None:
+        """From any thread, beside whatever MLX is running. It returns when the bytes are there."""
+        _call("cuCtxSetCurrent", self._context)
+        source, target = ctypes.c_void_p(self.address + offset), ctypes.c_uint64(device_address)
+        _call("cuMemcpyHtoD_v2", target, source, ctypes.c_size_t(size_bytes))
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_driver(), name)(*arguments):
+        raise RuntimeError(f"CUDA's {name} failed with error {status}.")

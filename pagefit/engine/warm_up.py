@@ -1,0 +1,65 @@
+"""Run the model before any request does, so that none pays for compiling or finds it broken."""
+
+import logging
+from collections.abc import Callable
+
+import mlx.core as mx
+
+from pagefit.attention.padded import CompiledLayers
+from pagefit.engine.capacity import Capacity
+from pagefit.engine.options import EngineOptions
+from pagefit.engine.policy import Policy
+from pagefit.engine.request import Request, Sampling
+from pagefit.engine.runner import Runner
+from pagefit.engine.scheduler import Scheduler
+from pagefit.engine.sequence import Sequence
+from pagefit.errors import StartupError
+
+_GREEDY, _DRAWN = Sampling(temperature=0), Sampling(top_p=0.9, top_k=40)
+# Fused operations round less often. A layer that reads the wrong memory is off by about 1.
+_MOST_RELATIVE_ERROR = 0.25
+
+log = logging.getLogger(__name__)
+
+
+def warm_up(runner: Runner, policy: Policy, capacity: Capacity, options: EngineOptions) -> None:
+    def run(lengths: list[int], new_tokens: int, sampling: Sampling) -> mx.array:
+        """Returns the last step's logits."""
+        scheduler = Scheduler(policy.footprint.geometry.groups, capacity, cache=None)
+        longest = capacity.resident_context or capacity.max_context
+        plan = policy.choose(longest, capacity.allowance_bytes, options.prefill_route)
+        for length in lengths[: capacity.max_running]:
+            request = Request([0] * max(min(length, longest - new_tokens), 1), new_tokens, sampling)
+            scheduler.add(Sequence(request, longest + 1, plan))
+        draw = None
+        while chunks := scheduler.schedule():
+            forward = runner.forward(chunks, draw)
+            draw = runner.draw(forward)
+            draw.read()
+            for chunk in (chunk for chunk in chunks if chunk.draws):
+                chunk.sequence.accept(0, None)
+        return forward.logits
+
+    try:
+        if not policy.footprint.target.gpu:
+            run([1], 1, _GREEDY)
+            return
+        run([capacity.step_tokens + 16], 1, _DRAWN)
+        _try_compiling(runner, lambda: run([1] * 5, 3, _GREEDY))
+        run([1], 3, _GREEDY)
+    except Exception as error:
+        raise StartupError(f"The model cannot run here: {' '.join(str(error).split())}") from error
+
+
+def _try_compiling(runner: Runner, logits: Callable[[], mx.array]) -> None:
+    """Like a kernel, the compiled step must prove itself on this device."""
+    expected = logits()[0].astype(mx.float32)
+    runner.compiled = CompiledLayers()
+    try:
+        error = float(mx.linalg.norm(logits()[0] - expected) / mx.linalg.norm(expected))
+        failure = None if error <= _MOST_RELATIVE_ERROR else f"error {error:.2g}"
+    except Exception as fault:
+        failure = " ".join(str(fault).split())
+    if failure:
+        runner.compiled = None
+        log.warning("The compiled step failed its self-check (%s), so steps are slower.", failure)

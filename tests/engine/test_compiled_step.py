@@ -1,0 +1,78 @@
+"""Steps that are padded and compiled give what plain ones do."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from pagefit.attention import padded
+from pagefit.attention.upload import Download, close_boxes, open_boxes, upload
+from pagefit.engine import runner
+from tests.checkpoints import write_checkpoint
+from tests.engine.driver import generate, running_engine
+from tests.engine.test_engine import prompt
+from tests.engine.test_long_context import assert_same, scored
+from tests.gpus import REAL_GPU
+
+SIZES = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+# The smallest for which MLX has a kernel of the delta rule on every GPU.
+DELTA = {
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_hidden_layers": 2,
+}
+
+
+@pytest.fixture
+def kernels(kernel_gpu):
+    """The emulator needs its inputs' values, so there the padded layers run uncompiled."""
+    if not REAL_GPU:
+        mx.disable_compile()
+    yield
+    mx.enable_compile()
+
+
+def test_shapes_are_few_and_never_much_too_large():
+    assert sorted({padded.bucket(n) for n in range(1, 33)}) == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
+    assert all(n <= padded.bucket(n) < 1.5 * n for n in range(1, 5000))
+
+
+@pytest.mark.parametrize(
+    ("family", "bits"),
+    [
+        ("gemma3_text", None),
+        pytest.param("qwen3_5", None, marks=pytest.mark.gpu),
+        pytest.param("qwen3_moe", 8, marks=pytest.mark.gpu),
+    ],
+)
+def test_padded_steps_give_what_plain_ones_do(kernels, tmp_path, monkeypatch, caplog, family, bits):
+    model = write_checkpoint(tmp_path, family, **SIZES, **(DELTA if family == "qwen3_5" else {}))
+    requests = [scored(prompt(n), 6 + i) for i, n in enumerate((1, 3, 30, 60, 9))]
+    rows, run = set(), padded.PaddedStep.run
+
+    def watched(step, *arguments):
+        rows.add(step.rows)
+        return run(step, *arguments)
+
+    monkeypatch.setattr(padded.PaddedStep, "run", watched)
+    options = {"kv_bits": bits, "prefill_step_size": 32, "prefix_cache": False}
+    with running_engine(model, **options) as engine:
+        rows.clear()
+        replies = generate(engine, *requests)
+        assert rows >= {1, 6} and "self-check" not in caplog.text
+        monkeypatch.setattr(runner, "can_pad", lambda *_: False)
+        assert_same(replies, generate(engine, *requests), 0.01 if bits else 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(REAL_GPU == "metal", reason="needs CUDA")
+def test_arrays_keep_their_values_however_late_they_are_used():
+    open_boxes()
+    try:
+        sent = [np.arange(n, dtype=t) * n for n in range(1, 60) for t in (np.int64, np.float32)]
+        arrays = [upload(values) for values in sent]
+        assert all(np.array_equal(a, b) for a, b in zip(arrays, sent, strict=True))
+        assert Download(mx.arange(300) * 2).read() == list(range(0, 600, 2))
+    finally:
+        close_boxes()
