@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from pydantic import (
+    Field,
     PlainValidator,
     ValidationError,
     ValidationInfo,
@@ -25,6 +26,7 @@ from pydantic_settings import (
 
 from pagefit.engine.options import EngineOptions, RouteChoice
 from pagefit.errors import StartupError
+from pagefit.models.geometry import Parallel
 from pagefit.sizes import Budget
 from pagefit.values import (
     Bits,
@@ -36,6 +38,7 @@ from pagefit.values import (
     JsonObject,
     Key,
     LogLevel,
+    Number,
     Origins,
     Penalty,
     Port,
@@ -134,6 +137,14 @@ class Settings(BaseSettings):
     decode_splits: Count | None = EngineOptions.decode_splits
     """How many parts decode attention splits a sequence's keys into. By default MLX_SDPA_BLOCKS
     if that is set, or else chosen for each step."""
+    ranks: Count | None = None
+    """How many ranks `plan` reckons with. A server takes those that `mlx.launch` has started."""
+    parallel: Parallel = "tensor"
+    """What ranks divide among them: the weights and heads, or the pages of each context."""
+    rank_timeout: Annotated[Number, Field(ge=1)] = 120.0
+    """How many seconds a rank waits for the others, in a step or while idle, before it gives up."""
+    drain_seconds: Annotated[Number, Field(ge=0)] = 30.0
+    """How long running requests may go on after SIGTERM."""
     random_weights: bool = False
     """Build the model from config.json alone, for benchmarks."""
     log_level: LogLevel = "info"

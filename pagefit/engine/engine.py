@@ -69,6 +69,15 @@ class Ticket:
         """How much of the prompt did not have to be computed. Final once an event has come."""
         return self._sequences[index].cached_tokens
 
+    def progress(self, index: int) -> tuple[int, int, str]:
+        """Tokens computed, tokens known, and "waiting", "running" or "ended". It takes no lock,
+        so the three may be a step apart."""
+        sequence = self._sequences[index]
+        computed, known = sequence.computed, len(sequence.tokens)
+        if sequence.ended:  # and has let go of its pages
+            return known, known, "ended"
+        return min(computed, known), known, "running" if computed else "waiting"
+
 
 class Engine:
     def __init__(

@@ -1,12 +1,15 @@
 """A model's sizes, read from config.json alone."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from pagefit.attention.plan import PAGE_TOKENS, DeltaShape, LayerGroup
 from pagefit.attention.policy import row_bytes
 from pagefit.errors import StartupError
 from pagefit.models.config import Config, number, section, size, text_config, trained_context
 from pagefit.models.families import LINEAR, SLIDING
+
+Parallel = Literal["tensor", "context"]
 
 
 @dataclass(frozen=True)
