@@ -1,13 +1,15 @@
 # Needs only python3 and make: each target first brings .venv up to date. See docs/install.md.
 #
 #   make serve [MODEL=owner/name] [ARGS='--port 9000']
-#   make test [ARGS='-k sampler']
+#   make test [ARGS='-k sampler'] [JOBS=0]
 #   make lint
 #   make bench-cpu
 
 PYTHON ?= python3
 # metal, cuda13 or cpu. Left empty, it is the best that this machine can run.
 BACKEND ?=
+# Processes that run tests. With 0 they run in pytest's own, as a debugger needs.
+JOBS ?= 2
 
 # MODEL travels in the environment, so that neither make nor the shell reads anything into it.
 unexport MODEL
@@ -18,8 +20,10 @@ export MODEL_AS_TYPED := $(value MODEL)
 serve: environment
 	@exec .venv/bin/python -m pagefit serve $${MODEL_AS_TYPED:+"--model=$$MODEL_AS_TYPED"} $(ARGS)
 
+# Whole files, in order, so that a process starts each shared server once.
 test: dev-environment
-	.venv/bin/python -m pytest $(ARGS)
+	OPENBLAS_NUM_THREADS=1 .venv/bin/python -m pytest \
+		-n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: dev-environment
 	.venv/bin/ruff check .
