@@ -2,18 +2,14 @@
 
 import argparse
 import json
-import random
 import sys
 import time
 from pathlib import Path
 
 from benchmarks import client
+from pagefit.commands.race.load import prompt
 
 QWEN_4B = Path(__file__).parent / "geometries" / "qwen3.5-4b"
-
-
-def prompt(tokens: int, seed: int = 0) -> list[int]:
-    return random.Random(seed).choices(range(256), k=tokens)
 
 
 def run_mlx_lm(model: str, tokens: int) -> float:

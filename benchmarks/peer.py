@@ -1,20 +1,9 @@
-"""Stock mlx-lm, built from a config.json by its own loader, with pagefit's random weights."""
-
-from pathlib import Path
+"""Stock mlx-lm with pagefit's random weights, on a back end that has been prepared."""
 
 from pagefit.backend import prepare
 
 prepare()
 
-import mlx.nn as nn
-from mlx_lm.utils import load_model
+from pagefit.commands.race.peer import stock_model
 
-from pagefit.models.checkpoint import open_checkpoint
-from pagefit.models.loader import open_layers
-
-
-def stock_model(folder: str) -> nn.Module:
-    ours, unread = open_layers(open_checkpoint(folder, weights=False), random_weights=True)
-    unread.read()
-    model, _ = load_model(Path(folder), lazy=True, strict=False)
-    return model.update(ours.parameters())
+__all__ = ["stock_model"]

@@ -1,12 +1,9 @@
 """The time to the first token of a prompt through HTTP: cold, repeated, and after a restart."""
 
 import argparse
-import json
 import statistics
 import tempfile
-import time
 from pathlib import Path
-from urllib.request import urlopen
 
 from benchmarks import client
 from benchmarks.long_prompt import prompt
@@ -18,19 +15,10 @@ MODELS = {
 }
 
 
-def first_token_s(url: str, tokens: list[int]) -> float:
-    """Not streamed, because a token that is part of a character sends no text."""
-    body = json.dumps({"prompt": tokens, "max_tokens": 1, "temperature": 0}).encode()
-    started = time.perf_counter()
-    with urlopen(f"{url}/v1/completions", body) as reply:
-        reply.read()
-    return time.perf_counter() - started
-
-
 def on_a_new_server(flags: list[str], tokens: int, times: int) -> list[float]:
     with client.server(*flags) as url:
-        first_token_s(url, prompt(20, seed=1))  # so that the first run pays for no compiling
-        return [first_token_s(url, prompt(tokens, seed=0)) for _ in range(times)]
+        client.first_token_s(url, prompt(20, seed=1))  # so that the first run pays for no compiling
+        return [client.first_token_s(url, prompt(tokens, seed=0)) for _ in range(times)]
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, get_origin
 
 from pagefit import __version__
 from pagefit.backend import prepare
+from pagefit.commands.race.load import Load
 from pagefit.config import Given, Settings, choices, suggestion
 from pagefit.errors import StartupError
 
@@ -74,7 +75,21 @@ def build_parser() -> argparse.ArgumentParser:
     doctor = commands.add_parser("doctor", help="check the kernels on this machine")
     doctor.set_defaults(run=_doctor)
 
-    bench = commands.add_parser("bench", help="time each attention route on this machine")
+    bench = commands.add_parser(
+        "bench",
+        help="time this machine, beside stock MLX and mlx-lm",
+        epilog="With a model it times a server. Without, it times each attention route.",
+    )
+    bench.add_argument("MODEL", nargs="?", help="A hub id or a folder.")
+    bench.add_argument("--random-weights", action="store_true", help="As for `serve`.")
+    bench.add_argument("--memory-budget", help="As for `serve`.")
+    bench.add_argument("--streams", type=_count, default=Load.streams, help="Requests in the mix.")
+    bench.add_argument(
+        "--long-prompt",
+        type=_count,
+        default=Load.long_tokens,
+        help=f"By default {Load.long_tokens}. The mix's prompts shrink with it.",
+    )
     bench.add_argument("--queries", type=_count, help="By default 2048, or 256 on CPU.")
     bench.add_argument(
         "--keys", type=_count, nargs="+", help="By default 8k, 32k and 128k on a GPU."
@@ -91,9 +106,9 @@ def _serve(parsed: argparse.Namespace) -> int:
     if parsed.trust_remote_code:
         log.warning("--trust-remote-code has no effect: no code from a checkpoint is run.")
     prepare()
-    from pagefit.server.run import serve
+    from pagefit.commands import serve
 
-    return serve(settings)
+    return serve.run(settings)
 
 
 def _plan(parsed: argparse.Namespace) -> int:
@@ -113,6 +128,11 @@ def _doctor(_: argparse.Namespace) -> int:
 
 
 def _bench(parsed: argparse.Namespace) -> int:
+    if parsed.MODEL:
+        from pagefit.commands.race import rows
+
+        load = Load(parsed.streams, parsed.long_prompt)
+        return rows.run(parsed.MODEL, parsed.random_weights, parsed.memory_budget, load)
     prepare()
     from pagefit.commands import bench
 

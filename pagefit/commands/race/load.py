@@ -1,0 +1,50 @@
+"""The requests that both sides get, and what is measured of them."""
+
+import random
+import statistics
+from dataclasses import dataclass
+from itertools import pairwise
+
+from pagefit.errors import StartupError
+
+Times = list[float]
+"""When each of a stream's tokens arrived, in seconds."""
+
+_MIXED_LENGTHS = (128, 256, 512, 1024, 4096)
+
+
+@dataclass(frozen=True)
+class Load:
+    streams: int = 32
+    long_tokens: int = 32_768
+    new_tokens: int = 128
+
+    def short_prompt(self, seed: int = 0) -> list[int]:
+        return prompt(min(128, self.long_tokens), seed)
+
+    def mixed_prompts(self) -> list[list[int]]:
+        """They shrink with the long prompt, so that one flag suits a slow machine."""
+        chance, scale = random.Random(0), min(self.long_tokens / Load.long_tokens, 1)
+        lengths = [chance.choice(_MIXED_LENGTHS) for _ in range(self.streams)]
+        return [prompt(max(int(n * scale), 1), seed) for seed, n in enumerate(lengths, 100)]
+
+
+def prompt(tokens: int, seed: int = 0) -> list[int]:
+    return random.Random(seed).choices(range(256), k=tokens)
+
+
+def step_s(times: Times) -> float:
+    """The mean over the later half, when any compiling is over."""
+    return statistics.mean(gaps(times[len(times) // 2 :]))
+
+
+def gaps(times: Times) -> list[float]:
+    return [after - before for before, after in pairwise(times)]
+
+
+def decode_rate(streams: list[Times]) -> float:
+    """Tokens a second, from the last stream's first token to the first stream's end."""
+    start, end = max(times[0] for times in streams), min(times[-1] for times in streams)
+    if end <= start:
+        raise StartupError("The streams never ran all together. Lower --streams.")
+    return sum(start < at <= end for times in streams for at in times) / (end - start)
