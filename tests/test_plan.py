@@ -151,3 +151,25 @@ def test_a_server_serves_the_promised_context_inside_its_budget(plan, tmp_path):
         health = server.health()
         assert resting < health["peak_memory_bytes"] <= health["memory_budget_bytes"] == 660 * MIB
         assert peak_resident_bytes(server.process.pid) <= (660 + 400) * MIB
+
+
+def test_a_long_context_comes_with_its_cost_in_disk_and_reads(plan):
+    question = QWEN, "--device", "cuda", "--memory-budget", "10GiB", "--context", 262_144
+    assert not plan(*question)["fits"]
+    answer = plan(*question, "--long-context")
+    assert answer["fits"] and answer["peak_bytes"] <= 10 * GIB
+    assert answer["chunk"] > 2048
+    assert 8 * GIB <= answer["disk_bytes"] < 8.1 * GIB
+    assert 7 * GIB < answer["read_bytes_per_token"] < 8 * GIB
+    whole_passes = answer["prompt_read_bytes"] / answer["read_bytes_per_token"]
+    assert whole_passes == pytest.approx(262_144 / answer["chunk"] / 2, rel=0.1)
+    short = plan(*question[:-1], 4096, "--long-context")
+    assert (short["disk_bytes"], short["read_bytes_per_token"]) == (0, 0)
+
+
+@pytest.mark.parametrize(("bits", "gain"), [(8, 1.8), (4, 3.4)])
+def test_quantised_pages_hold_more_tokens_in_the_same_pool(plan, bits, gain):
+    question = LLAMA, "--device", "metal", "--memory-budget", "19GiB"
+    plain, quantised = plan(*question), plan(*question, "--kv-bits", bits)
+    assert quantised["max_context"] >= gain * plain["max_context"]
+    assert quantised["route"] == "fused"

@@ -184,3 +184,17 @@ def test_many_steps_of_a_deep_hybrid_leave_nothing_behind(tmp_path, pytestconfig
 
 def resident_bytes():
     return psutil.Process().memory_info().rss
+
+
+def test_8_bit_pages_lower_the_peak_of_one_long_prompt(tmp_path):
+    sizes = {"num_hidden_layers": 8, "num_attention_heads": 2, "head_dim": 256}
+    folder, peaks = write_checkpoint(tmp_path, **sizes), {}
+    for bits in (None, 8):
+        options = {"kv_bits": bits, "max_context": 1024, "kv_cache_tokens": 1024}
+        with held_to(256 * MIB, folder, "bfloat16", prefill_step_size=64, **options) as engine:
+            foreign = (
+                engine.resting_bytes - engine.capacity.weights_bytes - engine.capacity.kv_bytes
+            )
+            assert_all_finish(engine, [greedy(prompt(1020), 2)])
+            peaks[bits] = mx.get_peak_memory() - foreign
+    assert peaks[8] < peaks[None] - 4 * MIB
