@@ -141,7 +141,7 @@ class Settings(BaseSettings):
     """How many ranks `plan` reckons with. A server takes those that `mlx.launch` has started."""
     parallel: Parallel = "tensor"
     """What ranks divide among them: the weights and heads, or the pages of each context."""
-    rank_timeout: Annotated[Number, Field(ge=1)] = 120.0
+    rank_timeout: Annotated[Number, Field(ge=1)] = 60.0
     """How many seconds a rank waits for the others, in a step or while idle, before it gives up."""
     drain_seconds: Annotated[Number, Field(ge=0)] = 30.0
     """How long running requests may go on after SIGTERM."""

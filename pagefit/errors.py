@@ -7,3 +7,7 @@ class StartupError(Exception):
 
 class RequestFault(Exception):
     """A running request cannot go on. The message is for its client, as it stands."""
+
+
+class RanksLost(RequestFault):
+    """A rank has died or fallen out of step, so none can go on."""

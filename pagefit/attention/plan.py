@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -30,6 +30,11 @@ class LayerGroup:
     layers: tuple[int, ...]
     window: int | None = None
     recurrent: bool = False  # its pages are state slots, of which a sequence holds one
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it keeps every token."""
+        return not self.recurrent and self.window is None
 
     @property
     def spills(self) -> bool:
@@ -104,6 +109,18 @@ class Span:
         for start, end in np.minimum(edges, self.key_end).reshape(-1, 2).tolist():
             if start < end:
                 yield start, end
+
+    def on_rank(self, rank: int, ranks: int) -> "Span":
+        """With the keys that one rank holds, if page `p` is page `p // ranks` of rank `p % ranks`.
+
+        Without a window every query sees all of the pages before the first query's, wherever they
+        stand. So those move together, and only the queries' own pages leave holes.
+        """
+        pages = np.where(self.pages % ranks == rank, self.pages // ranks, ABSENT).astype(np.int32)
+        earlier, latest = np.split(pages, [(self.query_position - self.key_start) // PAGE_TOKENS])
+        held = earlier[earlier != ABSENT]
+        start = self.key_start + (len(earlier) - len(held)) * PAGE_TOKENS
+        return replace(self, key_start=start, pages=np.concatenate([held, latest]))
 
     def written_slots(self) -> Indices:
         """Where the queries' own keys go, as page * PAGE_TOKENS + offset."""

@@ -21,18 +21,25 @@ def attend(
     route: Route, q: mx.array, pieces: Iterable[Piece], scoring: Scoring, kernels: Kernels
 ) -> mx.array:
     """`[queries, heads, D]` in and out."""
-    queries, heads, head_dim = q.shape
-    gpu = kernels.fused if route == "fused" else None
     so_far: list[Partials] = []
     for kv, span in pieces:
-        most = launch_queries(gpu, span.key_count, heads, head_dim) if gpu else queries
-        batch = Batch([span], heads, kv.kv_heads, kernels.decode_splits)
-        blocks = batch.blocks(most)
-        parts = []
-        for block in blocks:
-            part = routes.partials(route, q[block.rows], kv, block.batch, scoring, kernels)
-            parts.append(part if len(blocks) == 1 else settled(fold(part)))
-        so_far = [fold(join([*so_far, join(parts, axis=0)]))]
-        del part, parts  # or they would outlast the wait
+        batch = Batch([span], q.shape[1], kv.kv_heads, kernels.decode_splits)
+        so_far = [fold(join([*so_far, partials(route, q, kv, batch, scoring, kernels)]))]
         settled(so_far)
     return merge(so_far[0], scoring.sinks, q.dtype, kernels.decode)
+
+
+def partials(
+    route: Route, q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, kernels: Kernels
+) -> Partials:
+    """As `routes.partials`, in launches that each stay inside the device's bound."""
+    queries, heads, head_dim = q.shape
+    gpu, keys = kernels.fused if route == "fused" else None, max(s.key_count for s in batch.spans)
+    most = launch_queries(gpu, keys, heads, head_dim) if gpu else queries
+    if queries <= most:
+        return routes.partials(route, q, kv, batch, scoring, kernels)
+    parts = (
+        routes.partials(route, q[block.rows], kv, block.batch, scoring, kernels)
+        for block in batch.blocks(most)
+    )
+    return join([settled(part) for part in map(fold, parts)], axis=0)

@@ -12,9 +12,11 @@ from pagefit.engine.budget import BudgetTooSmall, flags_for, plan_capacity
 from pagefit.engine.capacity import PoolSizes, long_route, step_tokens
 from pagefit.engine.disk.sizes import disk_bytes, streamed_bytes
 from pagefit.engine.policy import Policy
+from pagefit.engine.ranks.terms import refuse_unsupported
 from pagefit.errors import StartupError
 from pagefit.models.checkpoint import open_config
 from pagefit.models.loader import sketch_model
+from pagefit.models.portion import Place
 from pagefit.sizes import format_size
 
 Device = Literal["metal", "cuda", "cpu"]
@@ -22,11 +24,13 @@ Device = Literal["metal", "cuda", "cpu"]
 
 @dataclass(frozen=True)
 class Answer:
-    """The sizes are those of this one context."""
+    """The sizes are those of this one context, on the rank that holds the most."""
 
     fits: bool
     device: str
     dtype: str
+    ranks: int
+    parallel: str | None
     context: int
     max_context: int  # of a server started with the same flags
     route: str
@@ -54,11 +58,14 @@ def plan(settings: Settings, context: int | None, named: Device | None) -> Answe
     """Without a context, for the longest that fits."""
     gpu = device.current_gpu() if named is None else None if named == "cpu" else named
     options, budget = settings.engine_options(), _budget_bytes(settings, gpu)
+    place = Place(0, settings.ranks or 1, settings.parallel)
+    refuse_unsupported(options, place.ranks)
     model = sketch_model(
         open_config(settings.model, settings.adapter_path),
         gpu,
         settings.dtype,
         settings.random_weights,
+        place,
     )
     footprint, window = startup.expected_footprint(model, gpu, options), model.geometry.max_context
     try:
@@ -92,6 +99,8 @@ def plan(settings: Settings, context: int | None, named: Device | None) -> Answe
         fits=context <= max_context,
         device=gpu or "cpu",
         dtype=device.dtype_name(model.dtype),
+        ranks=place.ranks,
+        parallel=place.parallel if place.ranks > 1 else None,
         context=context,
         max_context=max_context,
         route=chosen.route,
@@ -135,11 +144,13 @@ def _table(model: str, answer: Answer) -> str:
     rows = {name: format_size(size) for name, size in sizes.items() if size}
     rows |= {"Route": answer.route, "Chunk": f"{answer.chunk:,}"}
     rows |= {"Longest context": f"{answer.max_context:,}"}
+    if answer.parallel:
+        rows = {"Ranks": f"{answer.ranks}, {answer.parallel}", "On each rank": ""} | rows
     verdict = "fit" if answer.fits else "DO NOT fit"
     return "\n".join(
         [
             f"{model} in {answer.dtype} on {answer.device}: {answer.context:,} tokens {verdict}.\n",
-            *(f"  {name:16}{value:>12}" for name, value in rows.items()),
+            *(f"  {name:16}{value:>12}".rstrip() for name, value in rows.items()),
             f"\n{answer.reason[0].upper()}{answer.reason[1:]}",
         ]
     )

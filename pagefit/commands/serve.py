@@ -1,8 +1,85 @@
-"""`pagefit serve`."""
+"""`pagefit serve`: alone, as rank 0, or as a rank that follows it."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from functools import partial
+from types import FrameType
 
 from pagefit.config import Settings
-from pagefit.server.run import serve
+from pagefit.engine.ranks.follower import follow
+from pagefit.engine.ranks.terms import refuse_unsupported
+from pagefit.errors import RanksLost, StartupError
+from pagefit.link import LAST_WORDS_S, Link, join
+from pagefit.models.checkpoint import open_checkpoint
+from pagefit.models.loader import load_rank
+
+log = logging.getLogger(__name__)
 
 
 def run(settings: Settings) -> int:
-    return serve(settings)
+    link = join(settings.rank_timeout)
+    if link is None:
+        _check_ranks(settings, 1)
+        return _serve(settings)
+    try:
+        status = _take_part(settings, link)
+    except (StartupError, RanksLost) as error:
+        print("pagefit:", *str(error).splitlines(), file=sys.stderr)
+        status = 1
+    except Exception:
+        log.exception("Rank %d cannot go on", link.rank)
+        status = 1
+    # At a usual exit MLX waits for its ring's threads, which may be waiting for a dead rank.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _take_part(settings: Settings, link: Link) -> int:
+    _check_ranks(settings, link.size)
+    if link.rank == 0:
+        return _serve(settings, link)
+    _outlast_the_drain(settings.drain_seconds)
+    random = settings.random_weights
+    checkpoint = open_checkpoint(
+        settings.model, weights=not random, adapter_path=settings.adapter_path
+    )
+    model = load_rank(
+        link, settings.parallel, checkpoint, dtype=settings.dtype, random_weights=random
+    )
+    follow(model, settings.engine_options())
+    return 0
+
+
+def _serve(settings: Settings, link: Link | None = None) -> int:
+    from pagefit.server.run import serve  # which the other ranks are spared
+
+    return serve(settings, partial(load_rank, link, settings.parallel)) if link else serve(settings)
+
+
+def _check_ranks(settings: Settings, started: int) -> None:
+    if settings.ranks not in (None, started):
+        raise StartupError(
+            f"--ranks is {settings.ranks}, but {started} started. Start them with "
+            f"`mlx.launch -n {settings.ranks}` or a host file, or leave --ranks out."
+        )
+    refuse_unsupported(settings.engine_options(), started)
+
+
+def _outlast_the_drain(drain_s: float) -> None:
+    """A signal often goes to all ranks, and rank 0 needs the others to finish its requests."""
+
+    def leave(*_: object) -> None:
+        os._exit(0)
+
+    def stay(number: int, frame: FrameType | None) -> None:
+        for each in signals:
+            signal.signal(each, leave)
+        threading.Timer(drain_s + LAST_WORDS_S, leave).start()
+
+    signals = signal.SIGINT, signal.SIGTERM
+    for each in signals:
+        signal.signal(each, stay)

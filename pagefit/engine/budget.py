@@ -44,7 +44,8 @@ def flags_for(
         return f"{flags} --spill-limit {_as_flag(needed)}" if needed > limit else flags
     flags += " and no --kv-cache-tokens" if options.kv_cache_tokens else ""
     spilling = replace(wanted, long_context=True, prefill_route="auto")
-    if least > budget >= smallest_budget(footprint, weights, spilling):
+    alone = footprint.geometry.ranks == 1
+    if alone and least > budget >= smallest_budget(footprint, weights, spilling):
         return f"{flags}, or with --long-context"
     return flags
 

@@ -87,5 +87,6 @@ class PoolSizes:
         if group.recurrent:
             return sequences
         if group.window is None:
-            return pages_for(tokens)
+            ranks = self.footprint.geometry.page_ranks(group)
+            return -(-pages_for(tokens) // ranks) * ranks
         return min(sequences * pages_held(group, tokens, self.step_tokens), pages_for(tokens))

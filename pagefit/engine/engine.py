@@ -14,6 +14,7 @@ from pagefit.attention.upload import close_boxes
 from pagefit.engine import startup
 from pagefit.engine.loop import Loop
 from pagefit.engine.options import EngineOptions
+from pagefit.engine.ranks import leader
 from pagefit.engine.request import (
     Event,
     Failed,
@@ -25,7 +26,11 @@ from pagefit.engine.request import (
     Unavailable,
 )
 from pagefit.engine.sequence import Sequence
+from pagefit.errors import RanksLost
 from pagefit.models.paged import PagedModel
+from pagefit.models.ranked import RankedModel
+
+_LOOK_AGAIN_S = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +100,7 @@ class Engine:
         self._disk_stats: abc.Callable[[], dict[str, int]] = dict
         self._started: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._abandoned = False
 
         self._changed = threading.Condition()  # guards the fields below
         self._live: dict[Sequence, tuple[Ticket, int]] = {}
@@ -114,8 +120,8 @@ class Engine:
         with self._changed:
             self._closed = True
             self._changed.notify()
-        if self._thread.is_alive():
-            self._thread.join()
+        while self._thread.is_alive() and not self._abandoned:
+            self._thread.join(_LOOK_AGAIN_S)
 
     def stats(self) -> Stats:
         waiting = self._stats.waiting + len(self._arrived)
@@ -157,7 +163,7 @@ class Engine:
             if not self._started.done():
                 self._started.set_exception(error)
                 return
-            log.exception("The engine cannot go on")
+            log.error("The engine cannot go on", exc_info=not isinstance(error, RanksLost))
             self.failure = f"The engine has stopped: {type(error).__name__}: {error}"
         finally:
             self._fail_the_rest()
@@ -168,6 +174,12 @@ class Engine:
             close_boxes()
             mx.clear_streams()
 
+    def _abandon(self, cause: str) -> None:
+        """Do for the engine's thread, which is stuck, what it would do on a failure."""
+        self.failure, self._abandoned = f"The engine has stopped: {cause}", True
+        self._fail_the_rest()
+        self._on_failure()
+
     def _fail_the_rest(self) -> None:
         with self._changed:
             self._closed = True
@@ -175,7 +187,12 @@ class Engine:
         self._report([(s, Failed(self.failure or "The server is shutting down.")) for s in left])
 
     def _prepare(self) -> Loop:
-        self._admission, loop = startup.prepare(self._load(), self._options, self._report)
+        model = self._load()
+        if isinstance(model, RankedModel):
+            self._admission, loop = leader.prepare(model, self._options, self._report)
+        else:
+            self._admission, loop = startup.prepare(model, self._options, self._report)
+        loop.on_stall(self._abandon)
         self.capacity, self.resting_bytes = self._admission.capacity, loop.runner.resting_bytes
         self.max_context = self.capacity.max_context
         self._disk_stats = loop.disk_stats
@@ -195,7 +212,9 @@ class Engine:
     def _take_changes(self, loop: Loop) -> bool:
         """Wait for work, and hand arrivals and cancellations over. False means stop."""
         with self._changed:
-            self._changed.wait_for(lambda: loop.busy or self._arrived or self._closed)
+            self._changed.wait_for(
+                lambda: loop.busy or self._arrived or self._closed, loop.longest_wait_s
+            )
             arrived, self._arrived = self._arrived, []
             cancelled, self._cancelled = self._cancelled, []
         for sequence in arrived:

@@ -32,6 +32,14 @@ class Loop:
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
 
+    @property
+    def longest_wait_s(self) -> float | None:
+        """Until `step` must be called even with nothing to do, if ever."""
+        return None
+
+    def on_stall(self, abandon: Callable[[str], None]) -> None:
+        """Whom to tell, from another thread, that a step will never return."""
+
     def disk_stats(self) -> dict[str, int]:
         """Any thread may call this."""
         return {}

@@ -83,6 +83,8 @@ class Policy:
             return "it would expand the whole of a quantised KV cache"
         if route == "composed" and self.window_tokens:
             return "it needs all keys in memory at once, and this context is longer than that"
+        if route == "composed" and self.footprint.geometry.spreads_pages:
+            return "it needs all keys on one rank, and --parallel context spreads them"
         if route == "fused" and not target.kernels.fused:
             return target.kernels.why_not_fused or "it has no kernel here"
         return ""

@@ -84,9 +84,8 @@ class Runner:
         chunks = sorted(chunks, key=lambda chunk: (chunk.route, chunk.count))
         piece = self._piece_tokens if elsewhere else 0
         works = [Work(c.route, c.count, c.end, piece) for c in chunks]
-        blocks, room_bytes = self._footprint.blocks(works), self._room_bytes(chunks)
-        self._pacer.ceiling_bytes = self.resting_bytes + room_bytes
-        self._pacer.make_room(blocks.carried + blocks.mlp)
+        room_bytes = self._room_bytes(chunks)
+        blocks = self._begin(works, room_bytes)
         step = self._step(chunks, blocks, room_bytes, elsewhere)
         hidden = self._model.hidden(_input_tokens(chunks, previous, step.rows), step)
 
@@ -100,7 +99,7 @@ class Runner:
         last = (
             slice(len(chunks)) if len(chunks) == ends[-1] else upload(np.array(ends, np.int32) - 1)
         )
-        logits = self._model.logits(hidden[last])
+        logits = self._logits(hidden[last])
         self._pacer.launch(logits)
         return Forward([chunk.sequence for chunk in chunks], logits, spare_bytes - logits_bytes)
 
@@ -134,6 +133,15 @@ class Runner:
         mx.eval([(pool.states, pool.tails, pool.receipt) for pool in self.pools.states.values()])
         mx.synchronize()
 
+    def _begin(self, works: list[Work], room_bytes: int) -> Blocks:
+        blocks = self._footprint.blocks(works)
+        self._pacer.ceiling_bytes = self.resting_bytes + room_bytes
+        self._pacer.make_room(blocks.carried + blocks.mlp)
+        return blocks
+
+    def _logits(self, hidden: mx.array) -> mx.array:
+        return self._model.logits(hidden)
+
     def _room_bytes(self, chunks: list[Chunk]) -> int:
         """The whole workspace, unless the step holds only a request that asked for less."""
         sequence = chunks[0].sequence
@@ -144,11 +152,7 @@ class Runner:
     def _step(
         self, chunks: list[Chunk], blocks: Blocks, room_bytes: int, elsewhere: Elsewhere | None
     ) -> Step | PaddedStep:
-        geometry = self._model.geometry
-        plan = StepPlan(
-            routes=tuple(chunk.route for chunk in chunks),
-            spans=tuple(zip(*(chunk.spans for chunk in chunks), strict=True)),
-        )
+        geometry, plan = self._model.geometry, step_plan(chunks)
         model = geometry.groups, self.pools, geometry.heads, self._kernels
         if self.compiled and not elsewhere and can_pad(plan, geometry.groups, self._kernels):
             padded = blocks.times(MOST_PADDING)
@@ -172,14 +176,22 @@ class Runner:
             self._pacer.make_room((stop - start) * row_bytes, hidden)
             rows = hidden[start - chunk.position : stop - chunk.position]
             following = mx.array(sequence.tokens[start + 1 : stop + 1])
-            scores = Scores(self._model.logits(rows).astype(mx.float32), following, top)
+            scores = Scores(self._logits(rows).astype(mx.float32), following, top)
             sequence.prompt_scores += scores.read([top] * (stop - start))
+
+
+def step_plan(chunks: list[Chunk]) -> StepPlan:
+    return StepPlan(
+        routes=tuple(chunk.route for chunk in chunks),
+        spans=tuple(zip(*(chunk.spans for chunk in chunks), strict=True)),
+    )
 
 
 def _allocate(model: PagedModel, capacity: Capacity, kv_bits: int | None) -> Pools:
     geometry, dtype = model.geometry, model.dtype
     kv, states = {}, {}
-    for group, pages in zip(geometry.groups, capacity.pages, strict=True):
+    for group, on_all_ranks in zip(geometry.groups, capacity.pages, strict=True):
+        pages = on_all_ranks // geometry.page_ranks(group)
         for layer in group.layers:
             if geometry.delta and group.recurrent:
                 states[layer] = StatePool.allocate(pages, geometry.delta, dtype)

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import mlx.core as mx
@@ -15,6 +15,7 @@ from pagefit.attention.upload import open_boxes
 from pagefit.attention.workspace import Target
 from pagefit.engine.admission import Admission
 from pagefit.engine.budget import plan_capacity
+from pagefit.engine.capacity import Capacity
 from pagefit.engine.disk.cache import DiskCache
 from pagefit.engine.disk.loop import DiskLoop
 from pagefit.engine.disk.sizes import spill_folder
@@ -23,7 +24,7 @@ from pagefit.engine.disk.store import Store
 from pagefit.engine.loop import Loop, Report
 from pagefit.engine.options import EngineOptions
 from pagefit.engine.policy import Policy
-from pagefit.engine.prefix_cache import PrefixCache
+from pagefit.engine.prefix_cache import NoCache, PrefixCache
 from pagefit.engine.runner import Runner
 from pagefit.engine.scheduler import Scheduler
 from pagefit.engine.sequence import Sequence
@@ -44,8 +45,8 @@ def prepare(model: PagedModel, options: EngineOptions, report: Report) -> tuple[
     mx.set_memory_limit(budget)
     mx.set_cache_limit(0)
 
-    kernels = choose_kernels(gpu, _heads(model, options), options.decode_splits)
-    footprint = _footprint(model, gpu, kernels, options)
+    kernels = choose_kernels(gpu, heads(model, options), options.decode_splits)
+    footprint = footprint_with(model, gpu, kernels, options)
     capacity = plan_capacity(footprint, model.sizes, budget, options)
     log.info(capacity.describe())
     model.read_weights()
@@ -58,13 +59,10 @@ def prepare(model: PagedModel, options: EngineOptions, report: Report) -> tuple[
     warm_up(runner, policy, capacity, options)
     dtype, decode = device.dtype_name(model.dtype), kernels.decode or "portable"
     log.info("%s in %s on %s, %s decode.", geometry.family, dtype, gpu or "cpu", decode)
-    fits = partial(_fits, policy, capacity.workspace_bytes)
     admission = Admission(policy, capacity, model.sizes, options)
     cache = PrefixCache if options.prefix_cache else None
     if (folder := spill_folder(options)) is None:
-        return admission, Loop(
-            Scheduler(geometry.groups, capacity, fits=fits, cache=cache), runner, report
-        )
+        return admission, Loop(scheduler_for(policy, capacity, cache), runner, report)
 
     identity = f"{model.fingerprint()} {dtype} {options.kv_bits} {PAGE_TOKENS}"
     lanes = Lanes(runner.pools, geometry.groups)
@@ -74,8 +72,14 @@ def prepare(model: PagedModel, options: EngineOptions, report: Report) -> tuple[
     runner.come_to_rest()
     log.info("The spill folder is %s, with %s in it.", folder, format_size(store.folder.used_bytes))
     on_disk = partial(DiskCache, store=store) if cache else None
-    scheduler = Scheduler(geometry.groups, capacity, fits=fits, cache=on_disk)
-    return admission, DiskLoop(scheduler, runner, report, store)
+    return admission, DiskLoop(scheduler_for(policy, capacity, on_disk), runner, report, store)
+
+
+def scheduler_for(
+    policy: Policy, capacity: Capacity, cache: Callable[..., NoCache] | None
+) -> Scheduler:
+    fits = partial(_fits, policy, capacity.workspace_bytes)
+    return Scheduler(policy.footprint.geometry.groups, capacity, fits=fits, cache=cache)
 
 
 def budget_bytes(options: EngineOptions) -> int:
@@ -90,11 +94,11 @@ def budget_bytes(options: EngineOptions) -> int:
 
 def expected_footprint(model: PagedModel, gpu: Gpu | None, options: EngineOptions) -> Footprint:
     """For a device on which every kernel passes its check."""
-    kernels = expected_kernels(gpu, _heads(model, options), options.decode_splits)
-    return _footprint(model, gpu, kernels, options)
+    kernels = expected_kernels(gpu, heads(model, options), options.decode_splits)
+    return footprint_with(model, gpu, kernels, options)
 
 
-def _footprint(
+def footprint_with(
     model: PagedModel, gpu: Gpu | None, kernels: Kernels, options: EngineOptions
 ) -> Footprint:
     hopper = gpu is not None and device.limits(gpu).hopper
@@ -105,7 +109,7 @@ def _footprint(
     return footprint
 
 
-def _heads(model: PagedModel, options: EngineOptions) -> Heads:
+def heads(model: PagedModel, options: EngineOptions) -> Heads:
     geometry = model.geometry
     sizes = geometry.heads, geometry.kv_heads, geometry.head_dim
     return Heads(*sizes, model.dtype, geometry.delta, kv_bits=options.kv_bits)

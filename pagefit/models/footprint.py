@@ -61,6 +61,8 @@ class Footprint:
         # Gemma's norm the output too.
         around = self._activations(tokens * (6 if self._is_gemma else 3) * geometry.hidden)
         around += _SMALL_ARRAYS_BYTES + self._split_matmuls(tokens)
+        if self._divides_weights:  # the sum over ranks
+            around += tokens * geometry.hidden * self.target.itemsize
         mixers = (
             self._delta(geometry.delta, works)
             if geometry.delta and group.recurrent
@@ -80,6 +82,8 @@ class Footprint:
         each = self.target.itemsize * (1 + geometry.branched) + (
             _FLOAT if geometry.caps_logits else 0
         )
+        if self._divides_weights:  # this rank's part, padded, and all parts in two orders
+            each += 3 * self.target.itemsize
         each = each * geometry.vocab_size + self._activations(geometry.hidden)
         scratch = self._rearranged(geometry.vocab_size) + self._split_matmuls(rows)
         return rows * each + scratch + _SMALL_ARRAYS_BYTES
@@ -96,7 +100,9 @@ class Footprint:
         return self._activations(tokens * max(geometry.heads * geometry.head_dim, values)) + states
 
     def page_bytes(self, group: LayerGroup) -> int:
-        return self.geometry.page_bytes(group, self.target.itemsize, self.target.kv_bits)
+        """What a page adds to each rank's pool, if only one of them holds it."""
+        size = self.geometry.page_bytes(group, self.target.itemsize, self.target.kv_bits)
+        return -(-size // self.geometry.page_ranks(group))
 
     def attention(self, group: LayerGroup) -> Attention:
         geometry = self.geometry
@@ -114,6 +120,8 @@ class Footprint:
             if piece and group.spills:
                 held = min(held, piece)
                 total += self._folding(route, queries, held)
+            elif geometry.spreads_pages and group.is_full:
+                total += self._folding(route, queries, held) + self._gathering(queries)
             by_route[route].append((queries, min(end, held)))
         total += sum(layer.route_bytes(r, lengths, worst=worst) for r, lengths in by_route.items())
         if len(by_route) > 1 or "composed" in by_route:  # joined, or put back in token order
@@ -132,6 +140,11 @@ class Footprint:
         splits = kernels.decode_splits if route == "decode" else None
         parts = most_partials(rows, keys, splits) if self.target.gpu and route != "tiled" else rows
         return (4 * parts + 6 * rows) * (self.geometry.head_dim + 2) * _FLOAT
+
+    def _gathering(self, queries: int) -> int:
+        """Every rank's partials, as they come, weighted, and without the empty ones."""
+        geometry = self.geometry
+        return 3 * geometry.ranks * queries * geometry.heads * (geometry.head_dim + 2) * _FLOAT
 
     def _delta(self, shape: DeltaShape, works: Sequence[Work]) -> int:
         tokens, values = sum(work.queries for work in works), shape.value_heads * shape.value_dim
@@ -162,6 +175,10 @@ class Footprint:
         routing = tokens * (experts.count * 3 + experts.per_token * 12) * _FLOAT
         rows = 3 * (experts.count * experts.width + experts.shared_width)
         return max(dense, self._activations(tokens * width) + routing + self._rearranged(rows))
+
+    @property
+    def _divides_weights(self) -> bool:
+        return self.geometry.ranks > 1 and self.geometry.parallel == "tensor"
 
     @property
     def _is_gemma(self) -> bool:

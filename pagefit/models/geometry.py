@@ -45,6 +45,16 @@ class Geometry:
     caps_logits: bool = False
     quantised_group: int | None = None
     branched: bool = False  # an adapter runs beside the projections
+    ranks: int = 1  # if there are several, the sizes above are one rank's, bar the vocabulary
+    parallel: Parallel = "tensor"
+
+    @property
+    def spreads_pages(self) -> bool:
+        return self.ranks > 1 and self.parallel == "context"
+
+    def page_ranks(self, group: LayerGroup) -> int:
+        """Among how many ranks the group's pages are dealt out."""
+        return self.ranks if self.spreads_pages and group.is_full else 1
 
     def window(self, layer: int) -> int | None:
         return next(group.window for group in self.groups if layer in group.layers)

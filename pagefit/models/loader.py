@@ -15,11 +15,16 @@ from mlx.utils import tree_map_with_path
 from pagefit.attention import device
 from pagefit.attention.policy import Gpu
 from pagefit.errors import StartupError
+from pagefit.link import Link
 from pagefit.models import fine_tuning
 from pagefit.models.checkpoint import Checkpoint
 from pagefit.models.families import FULL
+from pagefit.models.geometry import Parallel
 from pagefit.models.paged import PagedModel
+from pagefit.models.portion import ALONE, Place, geometry_at
 from pagefit.models.projections import gather_projections
+from pagefit.models.ranked import RankedModel
+from pagefit.models.sharding import shard
 from pagefit.models.unread import Origin, UnreadWeights, bytes_to_read, cannot_load, named_weights
 from pagefit.models.weights import Weights, stack_experts, text_weights
 
@@ -43,12 +48,32 @@ def load_model(
     return PagedModel(layers, unread, checkpoint.geometry, checkpoint.text_config)
 
 
+def load_rank(
+    link: Link,
+    parallel: Parallel,
+    checkpoint: Checkpoint,
+    *,
+    dtype: str | None = None,
+    random_weights: bool = False,
+) -> RankedModel:
+    """As `load_model`, for one rank's part."""
+    files = [] if random_weights else _weight_files(checkpoint)
+    place = Place(link.rank, link.size, parallel)
+    layers, unread = _open(checkpoint, files, device.current_gpu(), dtype, random_weights, place)
+    return RankedModel(layers, unread, checkpoint, place, link)
+
+
 def sketch_model(
-    checkpoint: Checkpoint, gpu: Gpu | None, dtype: str | None, random_weights: bool
+    checkpoint: Checkpoint,
+    gpu: Gpu | None,
+    dtype: str | None,
+    random_weights: bool,
+    place: Place = ALONE,
 ) -> PagedModel:
     """From config.json alone, the sizes that `load_model` would find on that device."""
-    layers, unread = _open(checkpoint, [], gpu, dtype, random_weights)
-    return PagedModel(layers, unread, checkpoint.geometry, checkpoint.text_config)
+    layers, unread = _open(checkpoint, [], gpu, dtype, random_weights, place)
+    geometry = geometry_at(checkpoint.geometry, place)
+    return PagedModel(layers, unread, geometry, checkpoint.text_config)
 
 
 def open_layers(
@@ -65,6 +90,7 @@ def _open(
     gpu: Gpu | None,
     dtype: str | None,
     random: bool,
+    place: Place = ALONE,
     *,
     as_stock: bool = False,
 ) -> tuple[nn.Module, UnreadWeights]:
@@ -89,6 +115,8 @@ def _open(
         extra_bytes = bytes_to_read(stored, named_weights(model), random=random)
         if adapter and adapter.kind != "full":
             fine_tuning.add_low_rank(model, adapter, computing, extra_bytes)
+        if place.divides_weights:
+            shard(model, checkpoint.geometry, place, extra_bytes)
         if not as_stock:
             gather_projections(model, extra_bytes)
     except StartupError:

@@ -61,6 +61,12 @@ class UnreadWeights:
                 raise cannot_load(self._origin.name, error) from error
         return digest.hexdigest()
 
+    def outline(self) -> str:
+        """A digest that tells most models apart, and reads nothing."""
+        sizes = [path.stat().st_size for path in self._origin.files]
+        text = json.dumps([self._origin.settings, sizes], sort_keys=True)
+        return xxhash.xxh32_hexdigest(text.encode())
+
     def read(self) -> None:
         try:
             for weight in self._weights:

@@ -1,0 +1,77 @@
+"""A model as one of several ranks runs it."""
+
+from collections.abc import Callable
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from pagefit.link import Link
+from pagefit.models.checkpoint import Checkpoint
+from pagefit.models.paged import PagedModel
+from pagefit.models.portion import Place, Portion, geometry_at
+from pagefit.models.unread import UnreadWeights
+
+
+class RankedModel(PagedModel):
+    """If the weights are divided, `hidden` and `logits` must be called on all ranks at once."""
+
+    def __init__(
+        self,
+        stock: nn.Module,
+        unread: UnreadWeights,
+        checkpoint: Checkpoint,
+        place: Place,
+        link: Link,
+    ) -> None:
+        self._whole = checkpoint.geometry
+        super().__init__(stock, unread, geometry_at(self._whole, place), checkpoint.text_config)
+        self.place, self.link, self.outline = place, link, unread.outline
+
+    def read_weights(self) -> None:
+        super().read_weights()
+        if not self.place.divides_weights:
+            return
+        link, tokens = self.link, Portion.of(self._whole, self.place).vocabulary
+        self._body.embed_tokens = _Summed(_SomeEmbeddings(self._body.embed_tokens, tokens), link)
+        self._head = _GatheredHead(self._head, self.geometry.vocab_size, link)
+        for layer in self._body.layers:
+            for name in layer.stock.keys() & {"self_attn", "linear_attn", "mlp"}:
+                layer.stock[name] = _Summed(layer.stock[name], link)
+
+
+class _Summed(nn.Module):
+    def __init__(self, part: nn.Module, link: Link) -> None:
+        super().__init__()
+        self.part = part
+        self._link = link
+
+    def __call__(self, *arguments: object) -> mx.array:
+        return self._link.sum(self.part(*arguments))
+
+
+class _SomeEmbeddings(nn.Module):
+    """Gives zeros for the tokens of other ranks."""
+
+    def __init__(self, stock: nn.Module, tokens: range) -> None:
+        super().__init__()
+        self.stock = stock
+        self._tokens = tokens
+
+    def __call__(self, tokens: mx.array) -> mx.array:
+        rows = tokens - self._tokens.start
+        nearest = mx.clip(rows, 0, len(self._tokens) - 1)
+        return mx.where(mx.equal(rows, nearest)[..., None], self.stock(nearest), 0)
+
+
+class _GatheredHead(nn.Module):
+    def __init__(self, part: Callable[[mx.array], mx.array], vocab_size: int, link: Link) -> None:
+        super().__init__()
+        self._part = part
+        self._vocab_size = vocab_size
+        self._link = link
+
+    def __call__(self, hidden: mx.array) -> mx.array:
+        own = self._part(hidden)
+        if missing := -(-self._vocab_size // self._link.size) - own.shape[1]:  # on the last rank
+            own = mx.pad(own, [(0, 0), (0, missing)])
+        return self._link.gather(own).swapaxes(0, 1).flatten(1)[:, : self._vocab_size]
