@@ -20,7 +20,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from pagefit.server.error_shapes import error_at
 from pagefit.server.errors import ApiError, shorten
 
-_OPEN_PATH = "/health"
+_OPEN_PATHS = ("/health", "/")  # the page has to load before it can ask for the key
 # No stranger can register a name under these.
 _PRIVATE_DOMAINS = ("localhost", "local", "internal", "home.arpa", "lan", "localdomain", "svc")
 _PREFLIGHT_KEPT_S = 600
@@ -57,7 +57,7 @@ class Access:
         return None
 
     def key_refusal(self, path: str, headers: Headers) -> ApiError | None:
-        if self.api_key is None or path == _OPEN_PATH:
+        if self.api_key is None or path in _OPEN_PATHS:
             return None
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [

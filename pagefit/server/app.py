@@ -11,6 +11,7 @@ from pagefit.server.error_shapes import error_at
 from pagefit.server.errors import ApiError, shorten
 from pagefit.server.metrics import CONTENT_TYPE
 from pagefit.server.openai.routes import add_openai_routes
+from pagefit.server.page.routes import page_routes
 from pagefit.server.responses.routes import responses_routes
 from pagefit.server.service import Service
 
@@ -19,6 +20,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)
     add_openai_routes(app, service)
     app.router.routes += [*responses_routes(service), *anthropic_routes(service)]
+    app.router.routes += page_routes(service)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

@@ -54,7 +54,7 @@ class Endpoint:
             pass
         except ApiError as error:
             log.info("Answered %d (%s)", error.status, error.code)
-            await _send_whole(send, error_response(error, self._adapter.error_body(error)))
+            await self._refuse(error, send)
 
     def _read(self, body: bytes) -> tuple[Job, Reply]:
         return self._adapter.read(parse_body(body), self._service.model)
@@ -62,7 +62,7 @@ class Endpoint:
     async def _answer(
         self, job: Job, reply: Reply, arrived_at: float, receive: Receive, send: Send
     ) -> None:
-        async with self._service.generate(job, arrived_at) as generation:
+        async with self._service.generate(job, reply.id, arrived_at) as generation:
             log.debug("%s accepted", reply.id)
             routes = ",".join(dict.fromkeys(generation.routes))
             headers = {"x-request-id": reply.id, "x-pagefit-route": routes}
@@ -72,20 +72,10 @@ class Endpoint:
             try:
                 await _while_connected(respond(generation, reply, headers, send), receive)
             except ApiError as error:
-                raise replace(error, headers=error.headers | headers) from None
-            finally:
-                usage = generation.usage
-                log.info(
-                    "%s %s: route %s, %d prompt tokens (%d cached), %d generated, %.2f s%s",
-                    reply.id,
-                    "finished" if generation.open_choice is None else "cut short",
-                    routes,
-                    usage.prompt_tokens,
-                    usage.cached_tokens,
-                    usage.completion_tokens,
-                    time.monotonic() - arrived_at,
-                    f"; ignored {ignored}" if ignored else "",
-                )
+                await self._refuse(replace(error, headers=error.headers | headers), send)
+
+    async def _refuse(self, error: ApiError, send: Send) -> None:
+        await _send_whole(send, error_response(error, self._adapter.error_body(error)))
 
 
 class Query:

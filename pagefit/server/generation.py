@@ -15,6 +15,7 @@ from pagefit.server.job import Job, Output, Usage
 from pagefit.server.pace import Pace
 from pagefit.server.served_model import ServedModel
 from pagefit.server.stops import Stops
+from pagefit.server.summary import State, Summary
 
 MAX_UNREAD_TOKENS = 16_384
 
@@ -39,6 +40,8 @@ class Generation:
         self._unread: deque[tuple[int, Event]] = deque()
         self._arrived = asyncio.Event()
         self._error: ApiError | None = None
+        self._closed = False
+        self._read_tokens = dict.fromkeys(job.first_choices, 0)
 
         stops, form = Stops.of(job, model), job.reply_form
         requests = [_request(job, index, stops.tokens) for index in range(job.choices)]
@@ -72,6 +75,27 @@ class Generation:
         reasoning = sum(choice.reasoning_tokens for choice in self._choices)
         return Usage(sum(map(len, self._job.prompts)), generated, cached, reasoning)
 
+    def summary(self, request_id: str) -> Summary:
+        job, usage, state = self._job, self.usage, self._state()
+        longest = max(job.first_choices, key=lambda index: len(job.prompts[index // job.n]))
+        cause = self._error.code if self._error else "client_left"
+        return Summary(
+            id=request_id,
+            state=state,
+            cause=cause if state == "cut short" else None,
+            route=",".join(dict.fromkeys(self.routes)),
+            reason=self._ticket.plan(longest).reason,
+            prompt_tokens=usage.prompt_tokens,
+            read_tokens=self._note_reading(),
+            cached_tokens=usage.cached_tokens,
+            generated_tokens=usage.completion_tokens,
+            max_tokens=job.max_tokens and job.max_tokens * job.choices,
+            first_token_s=self._pace.first_token_s,
+            per_token_s=self._pace.per_token_s,
+            elapsed_s=self._pace.elapsed_s,
+            ignored=",".join(sorted(job.ignored)),
+        )
+
     async def outputs(self) -> list[Output]:
         """Wait for at least one output. An error is raised after the outputs that preceded it."""
         while not (outputs := self._read()):
@@ -88,7 +112,28 @@ class Generation:
         self._doorbell.ring(self._arrived)
 
     def close(self) -> None:
+        self._note_reading()
+        self._closed = True
         self._ticket.cancel()
+
+    def _state(self) -> State:
+        if self.open_choice is None:
+            return "finished"
+        if self._closed:
+            return "cut short"
+        if all(self._ticket.progress(index)[2] != "running" for index in range(self._job.choices)):
+            return "waiting"
+        return "generating" if any(c.generated_tokens for c in self._choices) else "reading"
+
+    def _note_reading(self) -> int:
+        """The furthest that the prompts have come, which the engine forgets with their pages."""
+        for index, prompt in zip(self._job.first_choices, self._job.prompts, strict=True):
+            computed, _, state = self._ticket.progress(index)
+            if self._choices[index].generated_tokens or self._choices[index].ended:
+                self._read_tokens[index] = len(prompt)
+            elif state == "running":
+                self._read_tokens[index] = max(self._read_tokens[index], min(computed, len(prompt)))
+        return sum(self._read_tokens.values())
 
     def _receive(self, events: list[tuple[int, Event]]) -> None:
         """Runs on the engine's thread."""

@@ -22,6 +22,10 @@ class Pace:
                 self._tokens += 1
 
     @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._arrived_at
+
+    @property
     def first_token_s(self) -> float | None:
         return self._first_at - self._arrived_at if self._tokens else None
 

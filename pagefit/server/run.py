@@ -28,7 +28,7 @@ from pagefit.server.generation_config import default_sampling
 from pagefit.server.served_model import ServedModel
 from pagefit.server.service import Service
 
-GRACE_S = 3.0  # for requests in flight to finish
+_BRIEF_DRAIN_S = 3.0  # for requests in flight to finish, when a person or a failure ends the server
 _FAREWELL_S = 2.0  # for their errors to be read
 _LINGER_S = 2.0  # for /health to be seen failing
 _IDLE_CONNECTION_S = 75  # longer than clients keep one, so that they are the ones to close it
@@ -62,7 +62,7 @@ def serve(settings: Settings, load: Callable[..., PagedModel] = load_model) -> i
             model = ServedModel(
                 names, tokenizer, template, eos, vocab_size, engine.max_context, defaults=defaults
             )
-            asyncio.run(_serve_http(engine, model, _access(settings), port))
+            asyncio.run(_serve_http(engine, model, settings, port))
         finally:
             _on_exit_signals(_exit_at_once)
             engine.stop()
@@ -70,9 +70,10 @@ def serve(settings: Settings, load: Callable[..., PagedModel] = load_model) -> i
 
 
 async def _serve_http(
-    engine: Engine, model: ServedModel, access: Access, port: socket.socket
+    engine: Engine, model: ServedModel, settings: Settings, port: socket.socket
 ) -> None:
-    server = _HttpServer(Service(engine, model), access)
+    access = _access(settings)
+    server = _HttpServer(Service(engine, model), access, settings.drain_seconds)
     _on_exit_signals(server.handle_exit)
     open_port(port)
     host, number = port.getsockname()[:2]
@@ -83,7 +84,7 @@ async def _serve_http(
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, service: Service, access: Access) -> None:
+    def __init__(self, service: Service, access: Access, drain_s: float) -> None:
         config = uvicorn.Config(
             Guard(create_app(service), access),
             lifespan="off",
@@ -93,16 +94,19 @@ class _HttpServer(uvicorn.Server):
             server_header=False,
             timeout_keep_alive=_IDLE_CONNECTION_S,
             # A last resort, since uvicorn logs a traceback for each request that it cancels.
-            timeout_graceful_shutdown=int(GRACE_S + 2 * _FAREWELL_S),
+            timeout_graceful_shutdown=int(drain_s + 2 * _FAREWELL_S),
         )
         super().__init__(config)
         self._service = service
-        self._grace_s = GRACE_S
+        self._drain_s = drain_s
+        self._grace_s = min(drain_s, _BRIEF_DRAIN_S)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the grace. uvicorn's own handler would die of the signal later."""
         if self.should_exit:
             self._grace_s = 0
+        elif sig == signal.SIGTERM:
+            self._grace_s = self._drain_s
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
@@ -113,7 +117,8 @@ class _HttpServer(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        log.info("Shutting down")
+        live = len(self._service.live())
+        log.info("Shutting down. Requests in flight: %d, with %g s to end.", live, self._grace_s)
         aborting = asyncio.create_task(self._abort_after_grace())
         await super().shutdown(sockets)
         aborting.cancel()

@@ -1,6 +1,8 @@
 """The engine and its model, as the event loop uses them."""
 
 import asyncio
+import logging
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -13,6 +15,11 @@ from pagefit.server.job import Job
 from pagefit.server.metrics import Metrics
 from pagefit.server.pace import Pace
 from pagefit.server.served_model import ServedModel
+from pagefit.server.summary import Summary
+
+_REMEMBERED = 12
+
+log = logging.getLogger(__name__)
 
 
 class Service:
@@ -20,11 +27,15 @@ class Service:
         self.engine = engine
         self.model = model
         self.metrics = Metrics(engine.stats)
+        self.ended: deque[Summary] = deque(maxlen=_REMEMBERED)
+        self.computed_tokens = self.generated_tokens = 0  # of all requests that have ended
         self._doorbell = Doorbell(asyncio.get_running_loop())
-        self._open: set[Generation] = set()
+        self._open: dict[Generation, str] = {}  # each with its request's id, oldest first
 
     @asynccontextmanager
-    async def generate(self, job: Job, arrived_at: float) -> AsyncIterator[Generation]:
+    async def generate(
+        self, job: Job, request_id: str, arrived_at: float
+    ) -> AsyncIterator[Generation]:
         """Run a job. However the block is left, the engine stops working on it."""
         pace = Pace(arrived_at)
         try:
@@ -36,15 +47,24 @@ class Service:
             raise ContextExceeded(str(refusal), job.prompt_param, *counts) from None
         except Refused as refusal:
             raise from_refusal(refusal, job.prompt_param) from None
-        self._open.add(generation)
+        self._open[generation] = request_id
         self.metrics.count_admitted(generation.routes)
         try:
             yield generation
         finally:
-            self._open.remove(generation)
             generation.close()
             self.metrics.count_ended(generation.usage, pace)
+            self._record(generation.summary(self._open.pop(generation)))
+
+    def live(self) -> list[Summary]:
+        return [generation.summary(request_id) for generation, request_id in self._open.items()]
 
     def abort_all(self, error: ApiError) -> None:
         for generation in self._open:
             generation.abort(error)
+
+    def _record(self, summary: Summary) -> None:
+        self.ended.append(summary)
+        self.computed_tokens += summary.computed_tokens
+        self.generated_tokens += summary.generated_tokens
+        log.info("%s", summary.log_line())

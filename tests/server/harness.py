@@ -37,6 +37,11 @@ def wait_until(condition):
     return result
 
 
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def write_model(
     folder: Path, template: str | None = TEMPLATE, tags="text", words=(), **config
 ) -> Path:

@@ -56,9 +56,9 @@ def test_the_key_is_taken_from_either_header(locked, headers, status):
     assert post(locked, headers).status_code == status
 
 
-def test_every_path_but_health_needs_the_key(locked):
-    assert locked.http.get("/health").status_code == 200
-    for path in ("/", "/metrics", "/v1/models", "/nowhere", "/health/", "/health%2F..%2Fmetrics"):
+def test_every_path_but_health_and_the_empty_page_needs_the_key(locked):
+    assert locked.http.get("/health").status_code == locked.http.get("/").status_code == 200
+    for path in ("/status", "/metrics", "/v1/models", "/no", "/health/", "/health%2F..%2Fmetrics"):
         response = locked.http.get(path)
         assert error_of(response, 401).code == "invalid_api_key"
         assert response.headers["www-authenticate"] == "Bearer"

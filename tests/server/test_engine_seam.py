@@ -6,6 +6,7 @@ import logging
 import httpx
 import pytest
 
+from pagefit.attention.policy import Plan
 from pagefit.engine.engine import Stats
 from pagefit.engine.request import Finished, InvalidRequest, Sampling
 from pagefit.errors import StartupError
@@ -43,6 +44,12 @@ class StandIn:
 
     def cancel(self, index=None):
         pass
+
+    def plan(self, index):
+        return Plan(self.route(index))
+
+    def progress(self, index):
+        return 0, 0, "ended"
 
     def post(self, path, **fields):
         """The reply. What /metrics says after it is left in `samples`."""

@@ -19,6 +19,7 @@ from tests.server.harness import (
     Server,
     chunks_of,
     error_of,
+    is_listening,
     wait_until,
     write_model,
 )
@@ -72,6 +73,7 @@ def test_a_base_model_completes_refuses_chat_and_stops_cleanly_on_ctrl_c(tmp_pat
         assert COMPLETIONS in error_of(server.post(CHAT)).message
         server.process.send_signal(signal.SIGINT)
         assert server.exit_status() == 0
+        assert "with 3 s to end" in server.log
         assert "Traceback" not in server.log
 
 
@@ -92,20 +94,36 @@ def test_ctrl_c_does_not_wait_for_loading(tmp_path):
         assert "Traceback" not in server.log
 
 
-def test_a_request_that_ends_within_the_grace_is_answered(tmp_path, pool):
-    with ScriptedServer(tmp_path) as server:
-        server.ready().will_say("a", pause_at=2)
-        reply = pool.submit(server.chat)
+def test_sigterm_takes_no_new_requests_and_finishes_running_and_queued_ones(tmp_path, pool):
+    with ScriptedServer(tmp_path, "--decode-concurrency", 1) as server:
+        server.ready().will_say("abc", pause_at=2)
+        with server.accepting(2):
+            stream, whole = server.chat(stream=True), pool.submit(server.chat)
         server.wait_for_pause()
         server.process.send_signal(signal.SIGTERM)
-        wait_until(lambda: "Shutting down" in server.log)
+        wait_until(lambda: "Requests in flight: 2, with 30 s to end" in server.log)
+        wait_until(lambda: not is_listening(server.port))
         server.resume()
-        assert reply.result().choices[0].message.content == "a"
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "abc"
+        assert whole.result().choices[0].message.content == "abc"
         assert server.exit_status() == 0
 
 
-def test_requests_that_outlast_the_grace_get_an_error(tmp_path, pool):
-    with ScriptedServer(tmp_path) as server:
+def test_a_second_signal_ends_the_drain(tmp_path, pool):
+    with ScriptedServer(tmp_path, "--drain-seconds", 3600) as server:
+        server.ready().will_say("abc", pause_at=2)
+        reply = pool.submit(server.post, CHAT)
+        server.wait_for_pause()
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: "Shutting down" in server.log)
+        server.process.send_signal(signal.SIGTERM)
+        assert error_of(reply.result(), 503).code == "server_unavailable"
+        server.resume()
+        assert server.exit_status() == 0
+
+
+def test_requests_that_outlast_the_drain_get_an_error(tmp_path, pool):
+    with ScriptedServer(tmp_path, "--drain-seconds", 0.2) as server:
         server.ready().will_say("abcdef", pause_at=3)
         with server.accepting(2):
             stream = server.chat(stream=True)
@@ -120,7 +138,7 @@ def test_requests_that_outlast_the_grace_get_an_error(tmp_path, pool):
 
 
 def test_a_client_that_has_stalled_is_hung_up_on_without_a_traceback(tmp_path):
-    with ScriptedServer(tmp_path) as server:
+    with ScriptedServer(tmp_path, "--drain-seconds", 0) as server:
         head = "Content-Length: 100\r\nExpect: 100-continue"
         with server.ready().send(head) as stalled:
             assert b"100 Continue" in stalled.recv(1024)

@@ -1,0 +1,1 @@
+"""The page at `/`: plain HTML, CSS and JavaScript, served as one document."""

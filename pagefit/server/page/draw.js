@@ -1,0 +1,130 @@
+// From /status to the document. Everything goes in as text.
+
+const PARTS = {
+  weights: "Weights",
+  kv: "KV in use",
+  cache: "Prefix cache",
+  free: "KV free",
+  states: "States",
+  workspace: "Workspace",
+  staging: "Disk staging",
+  spare: "Not needed",
+};
+const POOL_PARTS = ["kv", "cache", "free"];
+const HISTORY_S = 60;
+const SMOOTHING_S = 2.5;
+
+const $ = (selector, within = document) => within.querySelector(selector);
+const copyOf = (template) => $(template).content.firstElementChild.cloneNode(true);
+const count = (number) => Math.round(number).toLocaleString("en");
+const rate = (number) => (number && number < 10 ? number.toFixed(1) : count(number));
+
+function size(bytes) {
+  return bytes < 2 ** 30 ? `${(bytes / 2 ** 20).toFixed(1)} MiB` : `${(bytes / 2 ** 30).toFixed(2)} GiB`;
+}
+
+function duration(seconds) {
+  return seconds < 100 ? `${seconds.toFixed(seconds < 1 ? 2 : 1)} s` : `${(seconds / 60).toFixed(1)} min`;
+}
+
+// Text that has not changed is left alone, so that it can be selected.
+function write(element, ...phrases) {
+  const text = phrases.filter(Boolean).join(" · ");
+  if (element.textContent !== text) element.textContent = text;
+}
+
+function drawBudget(status) {
+  write($("#budget"), size(status.memory_budget_bytes));
+  write($("#peak"), `measured peak ${size(status.peak_memory_bytes)}`);
+  write(
+    $("#limits"),
+    `contexts up to ${count(status.max_context)} tokens`,
+    status.disk_used_bytes && `${size(status.disk_used_bytes)} on disk`,
+  );
+  write($("#pages"), `${count(status.pages_used)} of ${count(status.pages_total)} pages in use`);
+  drawBar($("#bar"), Object.keys(PARTS), status.budget_parts_bytes);
+  drawBar($("#pool"), POOL_PARTS, status.budget_parts_bytes); // it may be a sliver of the budget
+  for (const [part, name] of Object.entries(PARTS)) {
+    const bytes = status.budget_parts_bytes[part];
+    const entry = $(`#legend .${part}`) ?? $("#legend").appendChild(copyOf("#part"));
+    entry.className = part;
+    entry.hidden = !bytes && !POOL_PARTS.includes(part);
+    write($("dt", entry), name);
+    write($("dd", entry), size(bytes));
+  }
+}
+
+function drawBar(bar, parts, bytes) {
+  const total = parts.reduce((sum, part) => sum + bytes[part], 0);
+  for (const part of parts) {
+    const piece = $(`.${part}`, bar) ?? bar.appendChild(document.createElement("div"));
+    piece.className = part;
+    piece.title = `${PARTS[part]}: ${size(bytes[part])}`;
+    piece.style.flexGrow = (1000 * bytes[part]) / total;
+    piece.hidden = !bytes[part];
+  }
+}
+
+let samples = [];
+
+function drawThroughput({ clock_s, generated_tokens, computed_tokens }) {
+  const last = samples.at(-1);
+  if (last && (clock_s <= last.at || generated_tokens < last.generated)) samples = []; // a restart
+  samples = samples.filter((sample) => sample.at > clock_s - HISTORY_S);
+  const since = samples.findLast((sample) => sample.at <= clock_s - SMOOTHING_S) ?? samples[0];
+  const now = { at: clock_s, generated: generated_tokens, computed: computed_tokens, rates: {} };
+  samples.push(now);
+  for (const kind of ["generated", "computed"]) {
+    now.rates[kind] = since ? Math.max(now[kind] - since[kind], 0) / (now.at - since.at) : 0;
+    const top = Math.max(1, ...samples.map((sample) => sample.rates[kind]));
+    const points = samples.map((s) => [HISTORY_S + s.at - now.at, 10 - (10 * s.rates[kind]) / top]);
+    write($(`#${kind} b`), rate(now.rates[kind]));
+    $(`#${kind} polyline`).setAttribute("points", points.join(" "));
+    $(`#${kind} polygon`).setAttribute("points", [[points[0][0], 10], ...points, [HISTORY_S, 10]].join(" "));
+  }
+}
+
+function drawRequests(status) {
+  write($("#queue"), `${count(status.running)} running`, `${count(status.waiting)} waiting`);
+  const list = $("#requests");
+  const rows = new Map([...list.children].map((row) => [row.dataset.id, row]));
+  status.requests.forEach((request, place) => {
+    const row = rows.get(request.id) ?? copyOf("#request");
+    rows.delete(request.id);
+    drawRequest(row, request);
+    if (list.children[place] !== row) list.insertBefore(row, list.children[place] ?? null);
+  });
+  rows.forEach((row) => row.remove());
+}
+
+function drawRequest(row, request) {
+  const { prompt_tokens, read_tokens, cached_tokens, generated_tokens, per_token_s, route, reason } = request;
+  const reading = read_tokens < prompt_tokens;
+  row.dataset.id = $(".id", row).title = request.id;
+  row.className = request.state;
+  $("progress", row).value = progressOf(request);
+  write($(".state", row), request.cause === "client_left" ? "client left" : request.state);
+  write($(".id", row), request.id);
+  write(
+    $(".tokens", row),
+    `${reading ? `${count(read_tokens)} of ` : ""}${count(prompt_tokens)} prompt`,
+    cached_tokens && `${count(cached_tokens)} cached`,
+    generated_tokens && `${count(generated_tokens)} generated`,
+    request.cause !== "client_left" && request.cause,
+  );
+  write($(".route", row), route);
+  write($(".reason", row), reason.startsWith(route) ? reason.slice(route.length) : reason);
+  write($(".elapsed", row), duration(request.elapsed_s));
+  write(
+    $(".pace", row),
+    request.first_token_s && `first ${duration(request.first_token_s)}`,
+    per_token_s && `${rate(1 / per_token_s)}/s`,
+  );
+}
+
+// Through the prompt, and then again through the reply, whose end may be open.
+function progressOf({ state, prompt_tokens, read_tokens, generated_tokens, max_tokens }) {
+  if (state === "finished") return 1;
+  if (!generated_tokens) return read_tokens / prompt_tokens;
+  return max_tokens ? generated_tokens / max_tokens : 1;
+}

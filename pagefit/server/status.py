@@ -1,0 +1,45 @@
+"""What /status reports, and so what the page draws."""
+
+import time
+from dataclasses import asdict
+
+from pagefit.engine.capacity import Capacity
+from pagefit.engine.engine import Stats
+from pagefit.server.adapter import Json
+from pagefit.server.service import Service
+
+_MOST_LISTED = 64
+
+
+def status(service: Service) -> Json:
+    stats, live = service.engine.stats(), service.live()
+    return {
+        **asdict(stats),
+        "model": service.model.names[0],
+        "chat": service.model.template is not None,
+        "max_context": service.model.max_context,
+        "failure": service.engine.failure,
+        "clock_s": time.monotonic(),
+        "budget_parts_bytes": budget_parts(service.engine.capacity, stats),
+        "computed_tokens": service.computed_tokens + sum(s.computed_tokens for s in live),
+        "generated_tokens": service.generated_tokens + sum(s.generated_tokens for s in live),
+        "requests": [asdict(s) for s in (*live[:_MOST_LISTED], *reversed(service.ended))],
+    }
+
+
+def budget_parts(capacity: Capacity, stats: Stats) -> dict[str, int]:
+    """They add up to the budget. The pool is divided as its pages are, whatever their size."""
+    used, cached = (
+        capacity.kv_bytes * pages // max(stats.pages_total, 1)
+        for pages in (stats.pages_used, stats.pages_cached)
+    )
+    parts = {
+        "weights": capacity.weights_bytes,
+        "kv": used,
+        "cache": cached,
+        "free": capacity.kv_bytes - used - cached,
+        "states": capacity.state_bytes,
+        "workspace": capacity.workspace_bytes + capacity.margin_bytes,
+        "staging": capacity.staging.total_bytes,
+    }
+    return parts | {"spare": capacity.budget_bytes - sum(parts.values())}

@@ -1,0 +1,67 @@
+"""What /status and the log say of requests."""
+
+import re
+
+from tests.server.harness import CHAT, COMPLETIONS, wait_until
+
+
+def status(server):
+    return server.http.get("/status").json()
+
+
+def test_a_request_has_one_line_with_its_tokens_hits_route_times_and_plan(server):
+    prompt = "a line in the log " * 4
+    server.post(COMPLETIONS, prompt=prompt, max_tokens=1)
+    response = server.post(COMPLETIONS, prompt=prompt, max_tokens=5, ignore_eos=True)
+    assert re.fullmatch(
+        rf"{response.json()['id']} finished: route composed, 73 prompt tokens \(64 cached\), "
+        r"5 generated, first token [\d.]+ s, [\d.]+ ms a token, [\d.]+ s in all; "
+        r"plan: composed in chunks of 64 takes .*",
+        server.log_line(response),
+    )
+
+
+def test_a_request_that_fails_has_the_cause_in_its_one_line(server):
+    server.direct(raise_at=1)
+    refusals = server.log.count("Answered")
+    assert "cut short (generation_failed): " in server.log_line(server.post(CHAT))
+    assert server.log.count("Answered") == refusals
+
+
+def test_totals_count_each_token_once_and_no_cached_one(server):
+    before = status(server)
+    for _ in range(2):
+        fields = {"prompt": "counted once " * 6, "max_tokens": 3, "ignore_eos": True}
+        server.log_line(server.post(COMPLETIONS, **fields))
+    after = status(server)
+    assert after["computed_tokens"] - before["computed_tokens"] == 79 + (79 - 64)
+    assert after["generated_tokens"] - before["generated_tokens"] == 6
+    assert "counted" not in server.http.get("/status").text
+
+
+def test_live_requests_come_first_and_one_that_left_the_queue_has_read_nothing(cramped_server):
+    server = cramped_server
+    server.direct(pause_at=3)
+    with server.begin():
+        server.wait_for_pause()
+        with server.accepting(1):
+            queued = server.begin()
+        with queued:
+            wait_until(lambda: status(server)["requests"][0]["generated_tokens"])
+            states = [request["state"] for request in status(server)["requests"]]
+            assert states[:2] == ["generating", "waiting"]
+        wait_until(lambda: status(server)["requests"][1]["cause"] == "client_left")
+        assert status(server)["requests"][1]["read_tokens"] == 0
+
+
+def test_the_parts_are_those_of_start_up_and_only_the_last_requests_are_kept(server):
+    for _ in range(13):
+        last = server.post(CHAT, max_tokens=1)
+    server.log_line(last)
+    found = status(server)
+    assert (len(found["requests"]), found["requests"][0]["id"]) == (12, last.json()["id"])
+    parts = {part: size / 2**20 for part, size in found["budget_parts_bytes"].items()}
+    pool = parts["kv"] + parts["cache"] + parts["free"]
+    assert f"weights {parts['weights']:.1f} MiB, KV cache {pool:.1f} MiB" in server.log
+    assert f"workspace {parts['workspace']:.1f} MiB" in server.log
+    assert min(parts.values()) >= 0
