@@ -2,10 +2,13 @@
 
 record FILE    save q, k and v of some of SmolLM2's layers, for a host that cannot download it
 kernels FILE   run the kernels on them, against float64
+gate           the share of blocks that pass the fixed-m gate, in every layer of SmolLM2
 engine FOLDER  the engine and stock mlx-lm on the same random weights, both against float32
 """
 
 import sys
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from pagefit.backend import prepare
@@ -18,7 +21,7 @@ import numpy as np
 
 from benchmarks.cpu import MODEL
 from benchmarks.peer import stock_model
-from pagefit.attention import decode, device, fused
+from pagefit.attention import bounds, decode, device, fixed_m, fused
 from pagefit.engine.engine import Engine
 from pagefit.engine.options import EngineOptions
 from pagefit.engine.request import Request, Sampling
@@ -30,43 +33,74 @@ from tests.engine.driver import generate
 LAYERS, KEYS, QUERIES = (0, 7, 15, 22, 29), 1500, 256
 
 
-def record(file: str) -> None:
+def activations() -> Iterator[list[mx.array]]:
+    """Each layer's q, k and v, as `[tokens, heads, D]`."""
     model, tokenizer = mlx_lm.load(MODEL)
     model.set_dtype(mx.float32)
     prose = Path(np.__file__).read_text()
     hidden = model.model.embed_tokens(mx.array([tokenizer.encode(prose)[:KEYS]]))
-    arrays = {}
-    for index, layer in enumerate(model.layers):
-        if index in LAYERS:
-            stock, x = layer.self_attn, layer.input_layernorm(hidden)
-            q, k, v = (
-                projection(x).reshape(KEYS, -1, stock.head_dim).swapaxes(0, 1)
-                for projection in (stock.q_proj, stock.k_proj, stock.v_proj)
-            )
-            for name, array in (("q", stock.rope(q)[:, -QUERIES:]), ("k", stock.rope(k)), ("v", v)):
-                arrays[f"{name}{index}"] = array.swapaxes(0, 1).astype(mx.float16)
+    for layer in model.layers:
+        stock, x = layer.self_attn, layer.input_layernorm(hidden)
+        q, k, v = (
+            projection(x).reshape(KEYS, -1, stock.head_dim).swapaxes(0, 1)
+            for projection in (stock.q_proj, stock.k_proj, stock.v_proj)
+        )
+        yield [array.swapaxes(0, 1) for array in (stock.rope(q), stock.rope(k), v)]
         hidden = layer(hidden, "causal")
         mx.eval(hidden)
+
+
+def record(file: str) -> None:
+    arrays = {}
+    for index, (q, k, v) in enumerate(activations()):
+        if index in LAYERS:
+            for name, array in (("q", q[-QUERIES:]), ("k", k), ("v", v)):
+                arrays[f"{name}{index}"] = array.astype(mx.float16)
     mx.save_safetensors(file, arrays)
+
+
+def gate() -> None:
+    layers = [[array.astype(mx.bfloat16) for array in layer] for layer in activations()]
+    print(f"{KEYS:,} keys, bfloat16. Blocks that pass; B, median and largest; the largest |V|")
+    for name, queries in (("The whole prompt as one chunk", KEYS), ("Its last chunk", QUERIES)):
+        verdicts, spreads, peaks = [], [], []
+        for q, k, v in layers:
+            problem = Problem([q[-queries:]], [k], [v])
+            (kv, spans), scoring = problem.paged(), problem.scoring
+            batch, gpu = problem.batch(spans), device.current_gpu()
+            known = bounds.measure(problem.queries, kv, batch, scoring, gpu)
+            passed = fixed_m.gate(known, scoring.scale).passed
+            verdicts.append(host(passed[:: fixed_m.GATE_QUERIES]))
+            spreads.append(host(fixed_m.score_bounds(known, scoring.scale)))
+            peaks.append(host(known.value_peaks))
+        print(
+            f"{name:30}{np.mean(verdicts):7.1%} of {np.size(verdicts):,};",
+            f"{np.median(spreads):.0f} and {np.max(spreads):.0f}; {np.max(peaks):.0f}",
+        )
 
 
 def kernels(file: str) -> None:
     arrays, gpu = mx.load(file), device.current_gpu()
     print("Relative L2 against float64, worst layer, and that of rounding the exact answer")
-    cases = [(decode, 8, dtype) for dtype in (mx.float16, mx.bfloat16, mx.float32)]
-    cases += [(fused, QUERIES, dtype) for dtype in (mx.float16, mx.bfloat16) if gpu]
-    for route, queries, dtype in cases:
+    cases = [(decode, 8, dtype, "online") for dtype in (mx.float16, mx.bfloat16, mx.float32)]
+    if gpu:
+        cases += [(fused, QUERIES, dtype, "online") for dtype in (mx.float16, mx.bfloat16)]
+        cases += [(fused, QUERIES, mx.bfloat16, "fixed")]
+    for route, queries, dtype, softmax in cases:
         errors = []
         for index in LAYERS:
             q, k, v = (arrays[f"{name}{index}"].astype(dtype) for name in "qkv")
             problem = Problem([q[-queries:]], [k], [v])
             kv, spans = problem.paged()
-            output = route.attend(problem.queries, kv, problem.batch(spans), problem.scoring, gpu)
+            scoring = replace(problem.scoring, softmax=softmax)
+            output = route.attend(problem.queries, kv, problem.batch(spans), scoring, gpu)
             exact = problem.reference()
             rounded = mx.array(exact.astype(np.float32)).astype(dtype)
             errors.append([relative_l2(host(array), exact) for array in (output, rounded)])
         name = route.__name__.rpartition(".")[2]
-        print(f"{name:6} {dtype_id(dtype):9}", *(f"{error:.2e}" for error in max(errors)))
+        print(
+            f"{name:6} {softmax:6} {dtype_id(dtype):9}", *(f"{error:.2e}" for error in max(errors))
+        )
 
 
 def engine(folder: str) -> None:
@@ -102,6 +136,10 @@ def engine(folder: str) -> None:
 
 if __name__ == "__main__":
     commands = {"record": record, "kernels": kernels, "engine": engine}
-    if len(sys.argv) != 3 or sys.argv[1] not in commands:
-        sys.exit(__doc__)
-    commands[sys.argv[1]](sys.argv[2])
+    match sys.argv[1:]:
+        case ["gate"]:
+            gate()
+        case [command, argument] if command in commands:
+            commands[command](argument)
+        case _:
+            sys.exit(__doc__)

@@ -30,6 +30,7 @@ SHAPES = [
     (1, 32, 8, 128, 8192),
     (1, 16, 4, 256, 8192),
 ]
+SHORT_SHAPES = [(batch, 32, 8, 128, keys) for batch in (1, 32) for keys in (128, 1024)]
 QUANTISED_SHAPES = [(1, 32, 8, 128, 131072), (1, 16, 4, 256, 131072), (1, 32, 8, 64, 131072)]
 
 
@@ -64,7 +65,8 @@ def measure(
     """The bytes of keys and values, stock MLX's time, and ours for each split count."""
     batch, heads, kv_heads, dim, keys = shape
     kv_bytes = 2 * batch * kv_heads * keys * dim * 2
-    copies = -(-cold_bytes // kv_bytes)  # taken in turn, so that none stays in the device's cache
+    # They are taken in turn, so that none stays in the device's cache.
+    copies = min(-(-cold_bytes // kv_bytes), calls)
     pages = batch * keys // PAGE_TOKENS
     arrays = [[draw(pages, kv_heads, PAGE_TOKENS, dim) for _ in "kv"] for _ in range(copies)]
 
@@ -113,6 +115,7 @@ def main() -> None:
     parser.add_argument("--splits", type=int, nargs="*", default=[], help="also time these counts")
     parser.add_argument("--shrink", type=int, default=1, help="divide every size, for a trial run")
     parser.add_argument("--kv-bits", type=int, nargs="+", choices=(8, 4), help="time these formats")
+    parser.add_argument("--short", action="store_true", help="time short contexts")
     options = parser.parse_args()
     cold_bytes, calls = (1 << 29) // options.shrink, max(100 // options.shrink, 2)
 
@@ -141,7 +144,7 @@ def main() -> None:
                 )
         return
     print("batch heads   D    keys | stock µs | ours µs  of copy  x stock")
-    for batch, heads, kv_heads, dim, keys in SHAPES:
+    for batch, heads, kv_heads, dim, keys in SHORT_SHAPES if options.short else SHAPES:
         shape = batch, heads, kv_heads, dim, keys // options.shrink
         kv_bytes, stock, times = measure(shape, splits, cold_bytes, calls)
         ours = times[0]

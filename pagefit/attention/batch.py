@@ -7,9 +7,10 @@ from functools import cached_property
 import mlx.core as mx
 import numpy as np
 
-from pagefit.attention import policy
+from pagefit.attention import device, policy
 from pagefit.attention.plan import Span
 from pagefit.attention.scoring import Scoring
+from pagefit.attention.upload import upload
 
 _RECORD_INTS = 8
 
@@ -82,7 +83,9 @@ class Grid:
     def __init__(self, batch: Batch, tile_rows: int, splits: int | None) -> None:
         self._batch = batch
         lengths = [(span.query_count, span.key_count) for span in batch.spans]
-        self.split_keys = policy.split_keys(lengths, batch.heads, batch.kv_heads, tile_rows, splits)
+        self.split_keys = policy.split_keys(
+            lengths, batch.heads, batch.kv_heads, tile_rows, splits, device.cores()
+        )
         self.splits = policy.split_count(lengths, self.split_keys)
         most_rows = max(queries for queries, _ in lengths) * batch.heads // batch.kv_heads
         self.threadgroups = batch.kv_heads * -(-most_rows // tile_rows), self.splits, len(lengths)
@@ -97,4 +100,4 @@ class Grid:
             records += [span.key_start, span.key_end, pages_at, split_keys, 0]
             pages_at += len(span.pages)
         parts = [np.array(records, np.int32), *(span.pages for span in spans)]
-        return mx.array(np.concatenate(parts))
+        return upload(np.concatenate(parts))

@@ -1,5 +1,6 @@
 """What MLX is running on."""
 
+import ctypes
 import os
 from dataclasses import dataclass
 from functools import cache
@@ -7,9 +8,10 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from pagefit.attention.policy import Gpu
+from pagefit.attention.policy import DEFAULT_CORES, Gpu
 from pagefit.sizes import GIB, MIB
 
+_MULTIPROCESSOR_COUNT = 16  # among the driver's attributes
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -40,6 +42,24 @@ def limits(gpu: Gpu) -> Limits:
     minor = int(info.get("compute_capability_minor", 0))
     kib = 48 if major < 8 else 163 if (major, minor) == (8, 0) else 227 if major in (9, 10) else 99
     return Limits(1024, kib << 10, has_matrices=major >= 8, hopper=major == 9)
+
+
+def cuda_architecture() -> str:
+    """What MLX compiles for."""
+    info = mx.device_info()
+    major, minor = (int(info[f"compute_capability_{part}"]) for part in ("major", "minor"))
+    return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
+
+
+@cache
+def cores() -> int:
+    """A CUDA card's multiprocessors. MLX reports them for no GPU, but this driver can be asked."""
+    if "compute_capability_major" not in (info := mx.device_info()):
+        return DEFAULT_CORES
+    driver, card, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+    driver.cuDeviceGetByPCIBusId(ctypes.byref(card), str(info["pci_bus_id"]).encode())
+    driver.cuDeviceGetAttribute(ctypes.byref(count), _MULTIPROCESSOR_COUNT, card)
+    return count.value or DEFAULT_CORES
 
 
 def dtype_name(dtype: mx.Dtype) -> str:

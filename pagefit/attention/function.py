@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import Any, Literal, cast
+from typing import Any, Literal, cast, get_args
 
 import mlx.core as mx
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from pagefit.attention import decode, device, fused, tiled
 from pagefit.attention.batch import Batch
 from pagefit.attention.plan import Span
-from pagefit.attention.policy import DECODE_MAX_QUERIES, KERNEL_HEAD_DIMS, Gpu
+from pagefit.attention.policy import DECODE_MAX_QUERIES, KERNEL_HEAD_DIMS, Gpu, Softmax
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.scoring import Scoring
 
@@ -33,7 +33,7 @@ def scaled_dot_product_attention(
     softcap: float | None = None,
     force_fused: bool = False,
     splits: int | None = None,
-    softmax: Literal["auto", "online"] = "auto",
+    softmax: Softmax = "auto",
 ) -> mx.array:
     """`softmax(q @ k.T * scale) @ v`, in place of `mx.fast.scaled_dot_product_attention`.
 
@@ -49,13 +49,16 @@ def scaled_dot_product_attention(
         force_fused: Never build the score matrix, or raise a `ValueError` that says why not.
         splits: The most parts into which up to eight queries divide their keys. By default
             `MLX_SDPA_BLOCKS` if that is set, or else chosen.
-        softmax: Both values keep a running maximum.
+        softmax: For more than eight queries. `"online"` keeps a running maximum. `"fixed"` uses a
+            constant wherever that is provably as exact, and `"auto"` only where it is also faster.
     """
     dtype = _check_arrays(q, k, v, sinks)
     q, k, v = (array.astype(dtype) for array in (q, k, v))
-    scoring = _scoring(q, k, scale, mask, sinks, window_size, softcap)
-    if softmax not in ("auto", "online"):
-        raise ValueError(f"softmax must be 'auto' or 'online', not {softmax!r}.")
+    if softmax not in get_args(Softmax):
+        raise ValueError(f"softmax must be 'auto', 'online' or 'fixed', not {softmax!r}.")
+    if softmax == "fixed" and dtype == mx.float16:
+        raise ValueError("softmax='fixed' needs the range of bfloat16 or float32, not float16.")
+    scoring = replace(_scoring(q, k, scale, mask, sinks, window_size, softcap), softmax=softmax)
     batch = _batch(q, k, scoring, _splits_from_environment() if splits is None else splits)
     gpu, head_dim, same_dims = device.current_gpu(), q.shape[3], q.shape[3] == v.shape[3]
     if force_fused:
@@ -67,7 +70,8 @@ def scaled_dot_product_attention(
     if 0 in (q.size, k.size):
         return mx.zeros((*q.shape[:3], v.shape[3]), dtype)
     is_decode = q.shape[2] <= DECODE_MAX_QUERIES
-    if gpu and same_dims and head_dim in KERNEL_HEAD_DIMS and (is_decode or force_fused):
+    fuses = force_fused or (softmax == "fixed" and not fused.obstacles(gpu, dtype, head_dim))
+    if gpu and same_dims and head_dim in KERNEL_HEAD_DIMS and (is_decode or fuses):
         return _through_kernel(q, k, v, batch, scoring, gpu, force_fused)
     return _through_operations(q, k, v, batch, scoring)
 
@@ -77,7 +81,7 @@ def _through_operations(
 ) -> mx.array:
     if q.shape[2] <= DECODE_MAX_QUERIES:
         return _paged(partial(decode.attend, gpu=None), q, k, v, batch, scoring)
-    if scoring.softcap is not None:  # which MLX's attention does not have
+    if scoring.softcap is not None or scoring.softmax == "fixed":  # MLX's attention has neither
         return _paged(tiled.attend, q, k, v, batch, scoring)
     output = mx.fast.scaled_dot_product_attention(
         *(q, k, v),

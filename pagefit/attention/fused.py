@@ -2,19 +2,26 @@
 
 import mlx.core as mx
 
-from pagefit.attention import device
+from pagefit.attention import device, fixed_m
 from pagefit.attention.batch import Batch
 from pagefit.attention.kernels import Kernel
 from pagefit.attention.merge import Partials, kernel_sinks, merge
 from pagefit.attention.pacing import settled
-from pagefit.attention.policy import KERNEL_HEAD_DIMS, FusedTile, Gpu, fused_tile, launch_queries
+from pagefit.attention.policy import (
+    KERNEL_HEAD_DIMS,
+    FusedTile,
+    Gpu,
+    fixed_m_wins,
+    fused_tile,
+    launch_queries,
+)
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.scoring import Scoring
 
 _PREFILL = Kernel(
     "prefill",
     "prefill_fused",
-    ("queries", "keys", "values", "receipt", "table", "settings", "mask", "sinks"),
+    ("queries", "keys", "values", "receipt", "table", "settings", "mask", "sinks", "shifts"),
 )
 
 
@@ -67,8 +74,12 @@ def _launch(
     grid = batch.grid(tile.rows, None)
     rows, output_dtype = (queries, heads, grid.splits), q.dtype if final else mx.float32
     inputs = {"queries": q, "table": grid.table, "sinks": kernel_sinks(scoring.sinks, heads)}
+    fixed = _wants_fixed_m(batch, scoring, gpu, head_dim) and fixed_m.applies(q.dtype, kv, scoring)
+    unread = scoring.kernel_inputs["settings"]
+    inputs["shifts"] = fixed_m.shifts(q, kv, batch, scoring, gpu).for_kernel() if fixed else unread
     template: dict[str, mx.Dtype | int] = {"T": q.dtype, "O": output_dtype, "D": head_dim}
-    template |= {"ROWS": tile.rows, "KEYS": tile.keys, "HOPPER": device.limits(gpu).hopper}
+    template |= {"ROWS": tile.rows, "KEYS": tile.keys, "SLOTS": tile.slots}
+    template |= {"HOPPER": device.limits(gpu).hopper, "FIXED": fixed}
     outputs = _PREFILL(
         gpu,
         inputs=inputs | kv.kernel_inputs | scoring.kernel_inputs,
@@ -83,6 +94,15 @@ def _launch(
         shared_bytes=tile.threadgroup_bytes,
     )
     return Partials(*outputs)
+
+
+def _wants_fixed_m(batch: Batch, scoring: Scoring, gpu: Gpu, head_dim: int) -> bool:
+    if scoring.softmax != "auto":
+        return scoring.softmax == "fixed"
+    reaches = ((span.query_count, *scoring.reach(span)) for span in batch.spans)
+    # Under a window a query sees only some of the keys that the gate would read.
+    lengths = [(queries, min(end - start, scoring.behind)) for queries, start, end in reaches]
+    return fixed_m_wins(device.limits(gpu).hopper, batch.heads, batch.kv_heads, head_dim, lengths)
 
 
 def _tile(gpu: Gpu, head_dim: int) -> FusedTile:

@@ -1,11 +1,13 @@
 """How the product of a query and a key becomes a score, and which keys a query sees."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import mlx.core as mx
 
 from pagefit.attention.plan import Span
+from pagefit.attention.policy import Softmax
 
 _UNBOUNDED = 1 << 30
 
@@ -20,6 +22,9 @@ class Scoring:
     softcap: float | None = None
     mask: mx.array | None = None  # [spans, heads, queries, key positions], boolean or additive
     sinks: mx.array | None = None  # [heads]
+    softmax: Softmax = "auto"
+    # Given fixed-m's verdicts, [blocks, heads] of 1 or 0, returns their minimum over all ranks.
+    agree: Callable[[mx.array], mx.array] | None = None
 
     @property
     def behind(self) -> int:

@@ -1,20 +1,22 @@
 """Kernels prove themselves on the actual device before they serve a request."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from pagefit.attention import decode, fused, recurrent, tiled
+from pagefit.attention import decode, device, fused, recurrent, tiled
 from pagefit.attention.batch import Batch
 from pagefit.attention.plan import PAGE_TOKENS, DeltaShape, Span, pages_for
-from pagefit.attention.policy import KERNEL_HEAD_DIMS, Gpu, Kernels
+from pagefit.attention.policy import KERNEL_HEAD_DIMS, Gpu, Kernels, Softmax, fixed_m_wins
 from pagefit.attention.pool import PagedKV, Slots
 from pagefit.attention.scoring import Scoring
 
@@ -56,13 +58,18 @@ def expected_kernels(gpu: Gpu | None, shape: Heads, decode_splits: int | None) -
         recurrent=gpu if gpu and shape.delta and recurrent.has_kernel(gpu, shape.delta) else None,
         decode_splits=decode_splits,
         why_not_fused="; ".join(obstacles),
+        cores=device.cores(),
     )
 
 
 def choose_kernels(gpu: Gpu | None, shape: Heads, decode_splits: int | None) -> Kernels:
     """Those of them that pass on this device. The portable routes do the rest."""
     failed: dict[str, Any] = {}
-    for check in run_checks(gpu, shape) if gpu else ():
+    checks = run_checks(gpu, shape) if gpu else []
+    sizes = shape.heads, shape.kv_heads, shape.head_dim
+    if gpu and fixed_m_wins(device.limits(gpu).hopper, *sizes, [(sys.maxsize, sys.maxsize)]):
+        checks += [replace(check, kernel="fused") for check in check_fixed_m(gpu, shape)]
+    for check in checks:
         if check.failure:
             failed[check.kernel] = None
             log.warning(
@@ -91,6 +98,15 @@ def run_checks(gpu: Gpu | None, shape: Heads) -> list[Check]:
         measure = partial(recurrent.self_check_error, gpu, shape.delta, shape.dtype)
         checks.append(_run("recurrent", measure, _RULE_TOLERANCES[shape.dtype]))
     return checks
+
+
+def check_fixed_m(gpu: Gpu | None, shape: Heads) -> list[Check]:
+    """Apart from the rest, since few servers come to use it."""
+    has_route = expected_kernels(gpu, shape, None).fused == gpu
+    if not has_route or shape.dtype == mx.float16 or shape.kv_bits:
+        return []
+    measure = partial(_prefill_error, gpu, None, shape, "fixed")
+    return [_run("fixed_m", measure, _TOLERANCES[shape.dtype])]
 
 
 def _run(kernel: str, measure: Callable[[], float], tolerance: float) -> Check:
@@ -184,19 +200,27 @@ def _quantising_error(rows: NDArray[np.float64], bits: int) -> NDArray[np.float6
 
 
 def _decode_error(gpu: Gpu | None, writer: Gpu | None, shape: Heads) -> float:
+    """The kernel is built to leave partials and to finish, and on CUDA again for a crowd."""
     sample = _Sample(shape, writer)
-    batch = Batch(sample.spans((1, 3)), shape.heads, shape.kv_heads, splits=3)
+    batch = Batch(sample.spans((1, 3)), shape.heads, shape.kv_heads)
     q, scoring = sample.draw(batch.query_count, shape.heads), Scoring(shape.head_dim**-0.5)
-    output = decode.attend(q, sample.kv, batch, scoring, gpu)
-    return _relative_error(_host(output), sample.reference(q, batch, scoring.scale))
+    expected, errors = sample.reference(q, batch, scoring.scale), []
+    for copies, splits in product((1, device.cores()) if gpu == "cuda" else (1,), (1, 3)):
+        crowd = Batch([*batch.spans] * copies, shape.heads, shape.kv_heads, splits)
+        output = decode.attend(mx.tile(q, (copies, 1, 1)), sample.kv, crowd, scoring, gpu)
+        errors.append(_relative_error(_host(output[-len(q) :]), expected))
+    return float(np.max(errors))
 
 
-def _prefill_error(gpu: Gpu | None, writer: Gpu | None, shape: Heads) -> float:
+def _prefill_error(
+    gpu: Gpu | None, writer: Gpu | None, shape: Heads, softmax: Softmax = "online"
+) -> float:
     """The kernel is built twice: to leave partials for long keys, and to finish short ones."""
     sample = _Sample(shape, writer)
     spans = sample.spans((45, 37))
     both, short = (Batch(chosen, shape.heads, shape.kv_heads) for chosen in (spans, spans[1:]))
-    q, scoring = sample.draw(both.query_count, shape.heads), Scoring(shape.head_dim**-0.5)
+    q = sample.draw(both.query_count, shape.heads)
+    scoring = Scoring(shape.head_dim**-0.5, softmax=softmax)
     attend = partial(fused.attend, gpu=gpu) if gpu else tiled.attend
     outputs = [attend(q, sample.kv, both, scoring), attend(q[45:], sample.kv, short, scoring)]
     expected = sample.reference(q, both, scoring.scale)

@@ -1,10 +1,12 @@
 """Attention in MLX operations, one tile at a time in FP32. It runs anywhere, at any head size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import mlx.core as mx
 
+from pagefit.attention import fixed_m
 from pagefit.attention.batch import Batch
+from pagefit.attention.fixed_m import Weigh
 from pagefit.attention.merge import LOWEST, Partials, fold, join, merge
 from pagefit.attention.pacing import settled
 from pagefit.attention.plan import Span
@@ -42,23 +44,40 @@ def _blocks(
     """MLX holds whatever one evaluation makes, so each gets no more than a tile's worth of keys."""
     pending: list[Partials] = []
     pending_keys = 0
+    # MLX's operations gain nothing from a fixed m, so here it is never chosen, only asked for.
+    fixed = scoring.softmax == "fixed" and fixed_m.applies(q.dtype, kv, scoring)
+    shifts = fixed_m.shifts(q, kv, batch, scoring, gpu=None) if fixed else None
     for block in batch.blocks(TILE_QUERIES):
         (span,), own, result = block.batch.spans, block.scoring(scoring), None
         queries = q[block.rows]
+        soften = fixed_m.softener(shifts.of(block.rows)) if shifts else online
         size = min(tile_keys, split_keys[block.span_index]) if split_keys else tile_keys
         for start, end in _tiles(span, kv.page_tokens, own, size):
             if pending_keys + end - start > tile_keys:
                 settled(pending)
                 pending, pending_keys = [], 0
-            tile = attend_tile(queries, kv, span, start, end, own)
+            tile = attend_tile(queries, kv, span, start, end, own, soften)
             result = tile if result is None else fold(join([result, tile]))
             pending.append(result)
             pending_keys += end - start
         yield result or _nothing(span.query_count, q.shape[1], kv.value_dim)
 
 
+def online(scores: mx.array, weigh: Weigh) -> Partials:
+    """Scores are `[heads, queries, keys]`, and the heads come first in the result too."""
+    maximum = mx.maximum(scores.max(-1, keepdims=True), LOWEST)
+    weights = mx.exp(scores - maximum)
+    return Partials(weigh(weights), maximum, weights.sum(-1, keepdims=True))
+
+
 def attend_tile(
-    q: mx.array, kv: PagedKV, span: Span, start: int, end: int, scoring: Scoring
+    q: mx.array,
+    kv: PagedKV,
+    span: Span,
+    start: int,
+    end: int,
+    scoring: Scoring,
+    soften: Callable[[mx.array, Weigh], Partials] = online,
 ) -> Partials:
     """The span's queries over the keys at positions start to end."""
     queries, heads, head_dim = q.shape
@@ -75,11 +94,11 @@ def attend_tile(
         scores = mx.where(part, scores, -mx.inf) if part.dtype == mx.bool_ else scores + part
     if (in_reach := scoring.in_reach(span, start, end)) is not None:
         scores = mx.where(in_reach, scores, -mx.inf)
-    maximum = mx.maximum(scores.max(-1, keepdims=True), LOWEST)
-    weights = mx.exp(scores - maximum)
-    output = (weights.reshape(kv.kv_heads, -1, end - start) @ v).reshape(heads, queries, 1, -1)
-    by_head = output, maximum, weights.sum(-1, keepdims=True)
-    return Partials(*(array.swapaxes(0, 1) for array in by_head))
+
+    def weigh(weights: mx.array) -> mx.array:
+        return (weights.reshape(kv.kv_heads, -1, end - start) @ v).reshape(heads, queries, 1, -1)
+
+    return Partials(*(array.swapaxes(0, 1) for array in soften(scores, weigh)))
 
 
 def _tiles(span: Span, page_tokens: int, scoring: Scoring, size: int) -> Iterator[tuple[int, int]]:

@@ -23,6 +23,7 @@ _ROUNDING_BYTES = 1 << 14  # a GPU allocator rounds each array up to this
 # A route has up to four large arrays, and each may be given a freed buffer that is a little larger.
 _SLACK_BYTES = 4 * 3 * _ROUNDING_BYTES
 _SMALL_ARRAYS_IN_A_TILE = 48
+_GATE_FLOATS_IN_A_ROW, _GATE_SMALL_BYTES = 10, 24 * _ROUNDING_BYTES
 _CUBLAS_FULL_OUTPUTS = 1 << 20
 # The head sizes at which MLX's own attention builds no score matrix.
 _METAL_FUSED_DIMS, _CUDNN_MOST_DIM = (64, 80, 128), 128
@@ -64,10 +65,10 @@ class Attention:
             joined = self.output_bytes(lengths) if len(lengths) > 1 else 0
             return sum(self._composed(queries, keys, worst) for queries, keys in lengths) + joined
         if route == "fused" and kernels.fused:
-            return self._fused(kernels.fused, lengths, worst)
+            return self._fused(kernels.fused, lengths, worst) + self._gate(lengths)
         if route == "decode" and kernels.decode:
             rows = self._partial_rows(lengths, DECODE_TILE_ROWS, kernels.decode_splits, worst)
-            return rows * self._partial_row_bytes + self.output_bytes(lengths)
+            return self._with_partials(rows, lengths)
         return self._portable_decode(lengths, worst) if route == "decode" else self._tiled(lengths)
 
     def _quantising(self, lengths: Lengths) -> int:
@@ -84,7 +85,18 @@ class Attention:
         if sum(queries for queries, _ in lengths) > most:  # one launch at a time, then joined
             return 2 * output + policy.MAX_PARTIALS * self._partial_row_bytes
         tile = policy.fused_tile(gpu, self.head_dim, self.target.hopper)
-        rows = self._partial_rows(lengths, tile.rows, None, worst)
+        return self._with_partials(self._partial_rows(lengths, tile.rows, None, worst), lengths)
+
+    def _gate(self, lengths: Lengths) -> int:
+        """Fixed-m's, for any of the spans that may come to be launched alone."""
+        shape = self.target.hopper, self.heads, self.kv_heads, self.head_dim
+        gated = [length for length in lengths if policy.fixed_m_wins(*shape, [length])]
+        if self.target.kv_bits or self.capped:
+            return 0
+        return _GATE_FLOATS_IN_A_ROW * _FLOAT * self._rows(gated) + len(gated) * _GATE_SMALL_BYTES
+
+    def _with_partials(self, rows: int, lengths: Lengths) -> int:
+        output = self.output_bytes(lengths)
         if rows == self._rows(lengths):  # unsplit, so only maxima and sums are left over
             return output + 2 * _FLOAT * rows
         return output + rows * self._partial_row_bytes
@@ -95,7 +107,9 @@ class Attention:
         rows = self._rows(lengths)
         if worst:
             return policy.most_partials(rows, max(keys for _, keys in lengths), splits)
-        sizes = policy.split_keys(lengths, self.heads, self.kv_heads, tile_rows, splits)
+        sizes = policy.split_keys(
+            lengths, self.heads, self.kv_heads, tile_rows, splits, self.target.kernels.cores
+        )
         return rows * policy.split_count(lengths, sizes)
 
     def _composed(self, queries: int, keys: int, worst: bool) -> int:
@@ -136,8 +150,8 @@ class Attention:
         copies = (2 if self.target.gpu == "cuda" else 3) * self.heads * _FLOAT
         widened = 0 if self.target.itemsize == _FLOAT else _FLOAT
         element_bytes, rotating = self.target.itemsize + widened, 0
-        if self.target.kv_bits:  # the codes, packed and apart, and floats before and after scaling
-            element_bytes = 3 + 2 * _FLOAT
+        if self.target.kv_bits:  # the codes, packed and apart, and floats at each step of scaling
+            element_bytes = 3 + (4 if self.target.gpu else 2) * _FLOAT
             rotating = queries * self.heads * self._partial_row_bytes + self._rotation_bytes
         return (
             queries * keys * (copies + 3)

@@ -8,7 +8,7 @@ import mlx.core as mx
 from pagefit import __version__
 from pagefit.attention import device, fused
 from pagefit.attention.plan import DeltaShape
-from pagefit.attention.selfcheck import Check, Heads, run_checks
+from pagefit.attention.selfcheck import Check, Heads, check_fixed_m, run_checks
 from pagefit.sizes import format_size
 
 # Every head size, dtype and width of code at least once. Each is a few compiles.
@@ -40,7 +40,7 @@ def run() -> int:
     print(f"{'kernel':10}{'heads':>7}{'D':>5}  {'dtype':13}{'error':>8}{'ms':>7}  result")
     checks: list[Check] = []
     for shape in _SHAPES:
-        for check in run_checks(gpu, shape):
+        for check in run_checks(gpu, shape) + check_fixed_m(gpu, shape):
             checks.append(check)
             print(_row(check, shape), flush=True)
     if gpu and (found := fused.obstacles(gpu, mx.bfloat16, 256)):

@@ -1,114 +1,124 @@
 """Without a GPU the CUDA kernels cannot run, but NVRTC still compiles them as MLX would."""
 
-import ctypes
 import re
 import sys
-from functools import cache
-from importlib import metadata
 
+import mlx.core as mx
 import pytest
 
-from pagefit.attention.kernels import read_source
+from pagefit.attention import kernels
+from pagefit.attention.kernels import cubins
 from pagefit.attention.policy import fused_tile
+from tests.attention.problem import dtype_id
+from tests.gpus import REAL_GPU
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC runs on Linux")
 
-PRELUDE = """
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-template <typename T> struct Layout { T at[10]; T operator[](int i) const { return at[i]; } };
-"""
-TYPES = {"table": "int", "receipt": "int", "slots": "int", "mask": "bool"}
-TYPES |= dict.fromkeys(["settings", "outputs", "maxima", "sums", "sinks"], "float")
+TYPES = {"mask": mx.bool_} | dict.fromkeys(["table", "receipt", "slots", "sample"], mx.int32)
+TYPES |= dict.fromkeys(["settings", "outputs", "maxima", "sums", "sinks", "shifts"], mx.float32)
+TYPES |= dict.fromkeys(["of_queries", "of_keys"], mx.float32)
 
 
-def installed(package, name):
-    return next(file.locate() for file in metadata.files(package) if file.name == name)
-
-
-@cache
-def nvrtc():
-    files = [
-        f for f in metadata.files("nvidia-cuda-nvrtc") if ".so" in f.name and "alt" not in f.name
-    ]
-    builtins, library = sorted(files, key=lambda file: "builtins" not in file.name)
-    ctypes.CDLL(builtins.locate())
-    return ctypes.CDLL(library.locate())
-
-
-def compile_kernel(file, architecture, dtype, **constants):
+def compile_kernel(file, architecture, dtype, threads=256, **constants):
     """Returns NVRTC's log, with the assembler's account of registers."""
-    source = read_source("cuda", file)
-    constants = {"BITS": 0} | constants
-    types = TYPES | (dict.fromkeys(["keys", "values"], "unsigned") if constants["BITS"] else {})
-    parameters = []
-    for name in source.inputs:
-        parameters.append(f"const {types.get(name, dtype)}* {name}")
-        for suffix, kind in (("_shape", "int"), ("_strides", "long long")):
-            if name + suffix in source.body:
-                parameters.append(f"const __grid_constant__ Layout<{kind}> {name}{suffix}")
-    types |= {"outputs": dtype} if file == "prefill" else {}
-    parameters += [f"{types.get(name, dtype)}* {name}" for name in source.outputs]
-    definitions = "".join(f"constexpr auto {name} = {value};" for name, value in constants.items())
-    text = (
-        f"{PRELUDE}{source.header}__global__ void entry({', '.join(parameters)}) "
-        f"{{ using T = {dtype}; using O = T; using M = bool; {definitions}{source.body}}}"
-    )
-    options = [
-        "--device-as-default-execution-space",
-        f"--gpu-architecture={architecture}",
-        "--ptxas-options=-v",
-        f"--include-path={installed('nvidia-cuda-runtime', 'cuda_fp16.h').parent}",
-    ]
-    program, size = ctypes.c_void_p(), ctypes.c_size_t()
-    nvrtc().nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None)
-    encoded = (ctypes.c_char_p * len(options))(*map(str.encode, options))
-    status = nvrtc().nvrtcCompileProgram(program, len(options), encoded)
-    nvrtc().nvrtcGetProgramLogSize(program, ctypes.byref(size))
-    log = ctypes.create_string_buffer(size.value)
-    nvrtc().nvrtcGetProgramLog(program, log)
-    nvrtc().nvrtcDestroyProgram(ctypes.byref(program))
-    assert status == 0, log.value.decode()
-    return log.value.decode()
+    source = kernels.for_cuda(kernels.read_source("cuda", file), threads)
+    template = {"T": dtype, "M": mx.bool_, "BITS": 0, "MASKED": False, "FINAL": False} | constants
+    template["O"] = dtype if template["FINAL"] else mx.float32
+    types = TYPES | {"outputs": template["O"]}
+    types |= dict.fromkeys(["keys", "values"], mx.uint32) if template["BITS"] else {}
+    buffers = ({n: types.get(n, dtype) for n in names} for names in (source.inputs, source.outputs))
+    module = cubins.module(file, source.header, source.body, *buffers, template)
+    return cubins.compile_module(module, architecture, "--ptxas-options=-v")[1]
+
+
+def stack_bytes(log):
+    return int(re.search(r"(\d+) bytes stack frame", log)[1])
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90a"])
-@pytest.mark.parametrize("dtype", ["__half", "__nv_bfloat16", "float"])
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16, mx.float32], ids=dtype_id)
 @pytest.mark.parametrize("file", ["write", "decode", "merge"])
 def test_kernels_compile_for_old_and_new_cards(file, dtype, architecture):
-    assert "Used" in compile_kernel(file, architecture, dtype, D=64, MASKED="true")
+    final = file == "decode" and dtype == mx.bfloat16
+    assert "Used" in compile_kernel(file, architecture, dtype, D=64, MASKED=True, FINAL=final)
 
 
 @pytest.mark.parametrize(
     ("architecture", "dtype", "bits"),
-    [("sm_75", "__half", 4), ("sm_80", "__half", 8), ("sm_90a", "float", 8)],
+    [("sm_75", mx.float16, 4), ("sm_80", mx.float16, 8), ("sm_90a", mx.float32, 8)],
+    ids=dtype_id,
 )
 @pytest.mark.parametrize(("file", "dim"), [("write_quantised", 80), ("decode", 64)])
 def test_quantised_kernels_compile_for_old_and_new_cards(file, dim, architecture, dtype, bits):
-    assert "Used" in compile_kernel(file, architecture, dtype, D=dim, BITS=bits, MASKED="true")
+    assert "Used" in compile_kernel(file, architecture, dtype, D=dim, BITS=bits, MASKED=True)
+
+
+def test_the_bounds_compile_for_ampere():
+    assert stack_bytes(compile_kernel("bounds", "sm_80", mx.bfloat16, D=64)) == 0
 
 
 @pytest.mark.parametrize(("dim", "bits"), [(128, 0), (256, 0), (256, 8)])
 def test_decode_keeps_its_tiles_in_registers(dim, bits):
-    log = compile_kernel("decode", "sm_90a", "__nv_bfloat16", D=dim, BITS=bits, MASKED="false")
     smallest_tile_bytes = 128
-    assert int(re.search(r"(\d+) bytes stack frame", log)[1]) < smallest_tile_bytes
+    log = compile_kernel("decode", "sm_90a", mx.bfloat16, D=dim, BITS=bits)
+    assert stack_bytes(log) < smallest_tile_bytes
 
 
 @pytest.mark.parametrize(
-    ("architecture", "dtype"), [("sm_80", "__half"), ("sm_90a", "__nv_bfloat16")]
+    ("architecture", "dtype"), [("sm_80", mx.float16), ("sm_90a", mx.bfloat16)], ids=dtype_id
 )
 @pytest.mark.parametrize(("dim", "bits"), [(64, 0), (128, 0), (256, 0), (256, 8)])
 def test_prefill_keeps_its_tiles_in_registers(dim, bits, architecture, dtype):
     hopper = architecture == "sm_90a"
     tile = fused_tile("cuda", dim, hopper)
-    constants = {
-        "ROWS": tile.rows,
-        "KEYS": tile.keys,
-        "HOPPER": int(hopper),
-        "MASKED": 0,
-        "FINAL": 1,
-    }
-    log = compile_kernel("prefill", architecture, dtype, D=dim, BITS=bits, **constants)
-    assert int(re.search(r"(\d+) bytes stack frame", log)[1]) < 128
-    assert "Performance Loss" not in log
+    constants = {"D": dim, "ROWS": tile.rows, "KEYS": tile.keys, "SLOTS": tile.slots, "BITS": bits}
+    constants |= {"HOPPER": hopper, "FINAL": True, "FIXED": dim == 64}
+    log = compile_kernel("prefill", architecture, dtype, tile.threads, **constants)
+    assert stack_bytes(log) < 128
+    assert "Performance Loss" not in log  # products in series, or registers not passed on
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_PTX_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def copying(body="y[0] = x[0] + x_shape[0] + N;"):
+    buffers = {"x": mx.float32}, {"y": mx.float32}
+    return cubins.module("copy", "", body, *buffers, {"T": mx.bfloat16, "N": 3, "B": True})
+
+
+def test_a_kernel_is_compiled_once(cache, monkeypatch):
+    cubins.store(copying(), "sm_80")
+    code, symbols = sorted(cache.iterdir())
+    assert code.read_bytes().startswith(b"\x7fELF")
+    assert symbols.read_text().split()[0] == "mlx::core::cu::custom_kernel_copy_bfloat16_t_3_t"
+    monkeypatch.delattr(cubins, "compile_module")
+    cubins.store(copying(), "sm_80")
+
+
+def test_a_kernel_that_does_not_compile_is_left_to_mlx(cache):
+    cubins.store(copying("not C++"), "sm_80")
+    assert not list(cache.iterdir())
+
+
+def traced(make_kernel):
+    """The name, the source and the hash of the source that MLX gives `copying`."""
+    kernel, records = make_kernel("copy", ["x"], ["y"], "y[0] = x[0] + x_shape[0] + N;"), []
+    call = {"template": [("T", mx.bfloat16), ("N", 3), ("B", True)]}
+    call |= {"grid": (1, 1, 1), "threadgroup": (1, 1, 1)}
+    call |= {"output_shapes": [(1,)], "output_dtypes": [mx.float32]}
+    mx.export_function(records.append, lambda x: kernel(inputs=[x], **call), mx.zeros(8))
+    return next(r for r in records if r.get("name") == "CustomKernel")["arguments"][:3]
+
+
+def test_source_is_hashed_as_mlx_hashes_it():
+    _, source, digest = traced(mx.fast.cuda_kernel if REAL_GPU else mx.fast.metal_kernel)
+    assert cubins.source_hash(source) == digest
+
+
+@pytest.mark.gpu
+def test_a_module_is_what_mlx_writes():
+    name, source, _ = traced(mx.fast.cuda_kernel)
+    assert (name, source) == (copying().name, cubins._MLX_HEADERS + copying().text)

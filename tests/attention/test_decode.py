@@ -11,6 +11,7 @@ from pagefit.attention import decode
 from pagefit.attention.merge import join, merge
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.scoring import Scoring
+from tests import emulator
 from tests.attention.problem import (
     TOLERANCE,
     VIEWS,
@@ -155,11 +156,29 @@ def test_faint_keys_beside_a_loud_one_survive_float16(gpu):
 
 
 @pytest.mark.parametrize("dtype", [mx.float16, mx.float32], ids=dtype_id)
+@pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize("option", scorings(1, 2, 1, 1, mx.float32))
-def test_scoring_options(gpu, option, dtype):
+def test_scoring_options(gpu, option, splits, dtype):
     problem = Problem.random([(5, 300), (1, 70)], dtype=dtype)
     scoring = replace(problem.scoring, **scorings(2, 4, 5, 300, dtype)[option])
-    assert_matches(problem, gpu, scoring, splits=3)
+    assert_matches(problem, gpu, scoring, splits=splits)
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_a_crowd_with_sequences_that_have_no_keys(gpu, splits):
+    problem = Problem.random([(1, 70)] * 80, dtype=mx.bfloat16)
+    kv, spans = problem.paged()
+    spans[-2:] = [replace(span, key_end=0, pages=span.pages[:0]) for span in spans[-2:]]
+    output = run(problem, gpu, splits=splits, layout=(kv, spans))
+    assert relative_l2(output[:-2], problem.reference()[:-2]) <= TOLERANCE[mx.bfloat16]
+    assert (output[-2:] == 0).all()
+
+
+def test_a_head_group_reads_its_keys_and_values_once(emulated):
+    problem = Problem.random([(1, 600)], heads=16, dtype=mx.float16)
+    with emulator.counting() as counts:
+        assert_matches(problem, "metal")
+    assert counts.read_bytes["keys"] == counts.read_bytes["values"] == problem.k[0].nbytes
 
 
 def test_a_row_with_no_visible_key_is_zero(gpu):

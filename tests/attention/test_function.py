@@ -79,7 +79,9 @@ def test_prefill_is_composed_by_default_and_eight_queries_decode(kernel_gpu, lau
     assert mx.array_equal(scaled_dot_product_attention(q, k, v, mask="causal"), stock)
     assert launched == []
     scaled_dot_product_attention(q[:, :, :8], k, v)
-    assert launched == ["decode", "merge"]
+    assert launched == ["decode"]
+    scaled_dot_product_attention(q[:, :, :8], k, v, splits=2)
+    assert launched[1:] == ["decode", "merge"]
 
 
 @pytest.mark.parametrize("queries", [2, 12])

@@ -30,13 +30,13 @@ SOURCE_FAULTS = {
     ("cuda", "neighbour's head"): ("paged.cuh", "pool + head *", "pool + (head ^ 1) *"),
     ("metal", "narrow partials"): (
         "decode.metal",
-        "= stage[dim * ROWS + own_row];",
-        "= float(T(stage[dim * ROWS + own_row]));",
+        "(stage[dim * ROWS + own_row] / divisor)",
+        "(T(stage[dim * ROWS + own_row] / divisor))",
     ),
     ("cuda", "narrow partials"): (
         "merge.cu",
-        "outputs[(first + part) * D + dim + i]",
-        "float(T(outputs[(first + part) * D + dim + i]))",
+        "outputs[(first + part) * D + dim + j]",
+        "float(T(outputs[(first + part) * D + dim + j]))",
     ),
 }
 

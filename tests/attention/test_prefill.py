@@ -93,6 +93,26 @@ def test_many_queries(gpu):
     assert_matches(problem, gpu, replace(problem.scoring, window=400))
 
 
+def test_tiles_that_no_query_sees_are_not_read(emulated):
+    problem = Problem.random([(16, 256)], heads=2, kv_heads=1, dtype=mx.float16)
+    with emulator.counting() as counts:
+        assert_matches(problem, "metal", replace(problem.scoring, window=40))
+    assert counts.read_bytes["keys"] == counts.read_bytes["values"] == problem.k[0][-64:].nbytes
+
+
+@pytest.mark.parametrize("scale", [30.0, 1e9])
+def test_huge_scores_pick_the_best_key(gpu, scale):
+    """A maximum this large cannot be scaled apart from its scores."""
+    problem = Problem.random([(40, 250)], dtype=mx.float16)
+    assert_matches(problem, gpu, replace(problem.scoring, scale=scale))
+
+
+@pytest.mark.parametrize("dim", DIMS)
+def test_unsplit_keys_that_go_many_times_round_the_pipeline(gpu, dim, monkeypatch):
+    monkeypatch.setattr(policy, "MAX_PARTIALS", 1)
+    assert_matches(Problem.random([(40, 1500)], kv_heads=1, dim=dim, dtype=mx.bfloat16), gpu)
+
+
 def test_rows_before_the_first_key_are_zero(gpu):
     problem = Problem.random([(50, 20)], dtype=mx.float16)
     assert (run(problem, gpu)[:30] == 0).all()
@@ -167,7 +187,7 @@ def test_limits_are_checked_before_the_launch(monkeypatch):
     monkeypatch.setattr(device, "limits", lambda _: device.Limits(1024, 48 << 10, False))
     assert fused.obstacles("cuda", mx.bfloat16, 256) == [
         "this card is older than Ampere",
-        "it needs 128 threads and 98,304 bytes in a threadgroup, and this device allows 1024 and "
+        "it needs 256 threads and 98,368 bytes in a threadgroup, and this device allows 1024 and "
         "49,152",
     ]
 

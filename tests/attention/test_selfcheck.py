@@ -4,7 +4,7 @@ import pytest
 from pagefit.attention import decode
 from pagefit.attention.merge import Partials, merge
 from pagefit.attention.policy import Kernels
-from pagefit.attention.selfcheck import Heads, choose_kernels
+from pagefit.attention.selfcheck import Heads, check_fixed_m, choose_kernels
 from tests.attention.problem import Problem, dtype_id
 
 SHAPE = Heads(heads=6, kv_heads=2, head_dim=64, dtype=mx.bfloat16)
@@ -27,6 +27,7 @@ def test_another_head_size_keeps_the_write_in_place(kernel_gpu):
     [
         ("decode", "sums[at] = ", "sums[at] = 1 + ", "decode"),
         ("decode", "sums[at] = ", "does not compile ", "decode"),
+        ("decode", "if (FINAL)", "if (false)", "decode"),
         ("merge", "total += weight * sum;", "total += sum;", "decode fused"),
         ("prefill", "sums[at] = sum;", "sums[at] = 1;", "fused"),
         ("prefill", "sum == 0", "sum >= 0", "fused"),
@@ -43,6 +44,12 @@ def test_a_faulty_kernel_gives_way_and_the_log_says_so(
         assert (warning in caplog.text) == (kernel in failed)
         assert getattr(chosen, kernel) == (None if kernel in failed else kernel_gpu)
     assert ("self-check" in chosen.why_not_fused) == ("fused" in failed)
+
+
+def test_the_fixed_m_check_notices_a_wrong_shift(kernel_gpu, plant):
+    assert [check.failure for check in check_fixed_m(kernel_gpu, SHAPE)] == [None]
+    plant("prefill" + SUFFIX[kernel_gpu], "? shifts[", "? -100 + shifts[")
+    assert check_fixed_m(kernel_gpu, SHAPE)[0].failure
 
 
 def test_source_with_another_buffer_contract_is_refused(kernel_gpu, plant):

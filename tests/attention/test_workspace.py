@@ -46,6 +46,11 @@ def test_a_full_chunk_over_32k_keys(route, dim):
     assert_predicted(route, [(2048, 32_768)], heads=1, dim=dim)
 
 
+@pytest.mark.gpu
+def test_a_chunk_for_which_fixed_m_is_chosen():
+    assert_predicted("fused", [(2048, 131_072)], heads=16, dim=128)
+
+
 @pytest.mark.parametrize("dtype", [None, mx.float16], ids=["default", "float16"])
 @pytest.mark.parametrize("options", [{}, {"window": 3000}, {"softcap": 5.0}], ids=str)
 @pytest.mark.parametrize("route", [*ROUTES, "decode"])

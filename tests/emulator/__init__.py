@@ -3,7 +3,7 @@
 from .buffers import host_view
 from .errors import CompileError, EmulatorError, KernelError, LimitError
 from .kernel import metal_kernel
-from .settings import ORDERS, options
+from .settings import ORDERS, counting, options
 from .sparse import sparse_array
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "EmulatorError",
     "KernelError",
     "LimitError",
+    "counting",
     "host_view",
     "metal_kernel",
     "options",

@@ -80,20 +80,33 @@ def _new_output(
 
 
 def _run(dispatch: Dispatch, buffers: list[Buffer], chosen: settings.Settings) -> None:
+    counts, barriers = chosen.counts, ctypes.c_ulong()
+    watched = [(buffer.address, buffer.size_bytes) for buffer in buffers] if counts else []
+    traffic = (native.Traffic * len(watched))(*watched)
     failure = native.dispatch(
         native.Launch(
-            entry=native.load_kernel(dispatch.name, dispatch.source),
+            entry=native.load_kernel(dispatch.name, dispatch.source, counted=bool(counts)),
             buffers=(ctypes.c_void_p * len(buffers))(*(buffer.address for buffer in buffers)),
             grid=dispatch.grid,
             threadgroup=dispatch.threadgroup,
             order=settings.ORDERS.index(chosen.order),
             seed=chosen.seed,
             threadgroup_limit_bytes=limits.THREADGROUP_BYTES,
+            traffic=traffic,
+            traffic_count=len(traffic),
+            barriers=ctypes.pointer(barriers),
         )
     )
     if failure:
         raise KernelError(_describe(failure, dispatch, buffers))
     write_back(buffers)
+    if counts:
+        sizes = zip(dispatch.grid, dispatch.threadgroup, strict=True)
+        counts.threadgroups += math.prod(-(-threads // size) for threads, size in sizes)
+        counts.barriers += barriers.value
+        for buffer, seen in zip(buffers, traffic, strict=True):
+            counts.read_bytes[buffer.name] += seen.read_bytes
+            counts.written_bytes[buffer.name] += seen.written_bytes
 
 
 def _describe(failure: native.Failure, dispatch: Dispatch, buffers: list[Buffer]) -> str:

@@ -28,6 +28,15 @@ GUARD_BYTES = 1 << 30
 _one_launch_at_a_time = threading.Lock()
 
 
+class Traffic(ctypes.Structure):
+    _fields_ = (
+        ("start", ctypes.c_void_p),
+        ("size_bytes", ctypes.c_ulong),
+        ("read_bytes", ctypes.c_ulong),
+        ("written_bytes", ctypes.c_ulong),
+    )
+
+
 class Launch(ctypes.Structure):
     _fields_ = (
         ("entry", ctypes.c_void_p),
@@ -37,6 +46,9 @@ class Launch(ctypes.Structure):
         ("order", ctypes.c_int),
         ("seed", ctypes.c_uint),
         ("threadgroup_limit_bytes", ctypes.c_uint),
+        ("traffic", ctypes.POINTER(Traffic)),
+        ("traffic_count", ctypes.c_uint),
+        ("barriers", ctypes.POINTER(ctypes.c_ulong)),
     )
 
 
@@ -78,7 +90,7 @@ def _runtime() -> ctypes.CDLL:
 
 
 @cache
-def load_kernel(name: str, source: str) -> int:
+def load_kernel(name: str, source: str, counted: bool) -> int:
     """The address of the kernel's entry point. The source must pass the gate."""
 
     def build(library: Path) -> None:
@@ -86,11 +98,12 @@ def load_kernel(name: str, source: str) -> int:
         code = translate.as_cpp(source) + translate.entry_point(name, source)
         compiled = library.with_suffix(".o")
         flags = (*TARGET, *FEATURES, *_KERNEL_FLAGS, "-include", PRELUDE)
+        flags += ("-fsanitize=thread",) if counted else ()  # for runtime/traffic.cpp
         zig("clang", *flags, "-c", "-", "-o", compiled, source=code)
         zig("ld.lld", "-shared", compiled, _runtime_path(), "-o", library)
 
     _runtime()
-    library = ctypes.CDLL(str(cached("kernel.so", source, build)))
+    library = ctypes.CDLL(str(cached("counted.so" if counted else "kernel.so", source, build)))
     return ctypes.cast(library.entry, ctypes.c_void_p).value
 
 

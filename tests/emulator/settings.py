@@ -1,10 +1,21 @@
 """How launches are run, and the `with` block that changes it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 ORDERS = ("forward", "reverse", "random")
+
+
+@dataclass
+class Counts:
+    """What launches did. Bytes are those of device memory, by the buffer's name."""
+
+    read_bytes: Counter[str] = field(default_factory=Counter)
+    written_bytes: Counter[str] = field(default_factory=Counter)
+    threadgroups: int = 0
+    barriers: int = 0
 
 
 @dataclass(frozen=True)
@@ -17,6 +28,7 @@ class Settings:
     """Per threadgroup. Metal's own limit is 1,024, but register pressure lowers it on M1 and M2."""
     sparse_bytes: int = 256 << 20
     """Larger buffers are neither copied nor poisoned, so only the pages in use cost anything."""
+    counts: Counts | None = None
 
     def __post_init__(self) -> None:
         if self.order not in ORDERS:
@@ -42,3 +54,10 @@ def options(**changes) -> Iterator[None]:
         yield
     finally:
         _current = previous
+
+
+@contextmanager
+def counting() -> Iterator[Counts]:
+    """Add up all launches inside the block, which run several times slower."""
+    with options(counts=(counts := Counts())):
+        yield counts

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from . import CompileError, host_view, metal_kernel, options, sparse_array
+from . import CompileError, counting, host_view, metal_kernel, options, sparse_array
 from .snippet import run
 
 GATHER = "out[i] = in[i / in_shape[1] * in_strides[0] + i % in_shape[1] * in_strides[1]];"
@@ -112,3 +112,18 @@ def test_launches_work_from_several_threads_at_once():
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(total, range(8))) == [32 * value for value in range(8)]
+
+
+def test_bytes_and_barriers_are_counted():
+    source = """
+        const uint i = thread_position_in_grid.x;
+        const Eight eight = reinterpret_cast<const device Eight*>(x)[i];
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        y[i] = eight.at[i % 8];
+    """
+    kernel = metal_kernel("count", ["x"], ["y"], source, "struct Eight { float at[8]; };")
+    launch = {"grid": (96, 1, 1), "threadgroup": (32, 1, 1), "output_dtypes": [mx.float32]}
+    with counting() as counts:
+        kernel(inputs=[mx.zeros(96 * 8)], output_shapes=[(96,)], **launch)
+    assert (+counts.read_bytes, +counts.written_bytes) == ({"x": 96 * 32}, {"y": 96 * 4})
+    assert (counts.threadgroups, counts.barriers) == (3, 3)

@@ -7,18 +7,21 @@ the line `// entry NAME(inputs) -> (outputs)` stands between the two.
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
 from typing import Any
 
 import mlx.core as mx
 
+from pagefit.attention import device
+from pagefit.attention.kernels import cubins
 from pagefit.attention.policy import Gpu
 
 _SUFFIXES = {"metal": ".metal", "cuda": ".cu"}
 _ENTRY = re.compile(r"^// entry (\w+)\(([\w, ]*)\) -> \(([\w, ]*)\)$", re.MULTILINE)
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+_COMMENT_OR_INDENT = re.compile(r" *//.*|^ +", re.MULTILINE)
 _PARTIAL_BUFFERS = ("outputs", "maxima", "sums")
 
 
@@ -61,12 +64,12 @@ class Kernel:
         threads: int,
         shared_bytes: int = 0,
     ) -> list[mx.array]:
-        if "_fp32partials_" in self.entry:
+        if "_fp32partials_" in self.entry and not template.get("FINAL"):
             for name in _PARTIAL_BUFFERS:
                 dtype = outputs[name][1] if name in outputs else inputs[name].dtype
                 if dtype != mx.float32:
                     raise ValueError(f"{self.entry} needs its {name} in float32, not {dtype}.")
-        results: list[mx.array] = build(self, gpu, tuple(outputs), shared_bytes)(
+        results: list[mx.array] = build(self, gpu, tuple(outputs), threads, shared_bytes)(
             inputs=[inputs[name] for name in self.inputs],
             template=list(template.items()),
             grid=(threadgroups[0] * threads, *threadgroups[1:]),
@@ -78,7 +81,9 @@ class Kernel:
 
 
 @cache
-def build(kernel: Kernel, gpu: Gpu, outputs: tuple[str, ...], shared_bytes: int) -> Any:
+def build(
+    kernel: Kernel, gpu: Gpu, outputs: tuple[str, ...], threads: int, shared_bytes: int
+) -> Any:
     source = read_source(gpu, kernel.file)
     declared = source.entry, source.inputs, source.outputs
     if declared != (expected := (kernel.entry, kernel.inputs, outputs)):
@@ -86,9 +91,40 @@ def build(kernel: Kernel, gpu: Gpu, outputs: tuple[str, ...], shared_bytes: int)
             f"The {gpu} source of {kernel.file} declares {declared}, but its launcher expects "
             f"{expected}. Reinstall pagefit."
         )
-    # Shader caches go by name, so other source must mean another name.
+    if gpu == "cuda":
+        return _build_cuda(source, threads, shared_bytes)
+    arguments = _name(source), source.inputs, outputs, source.body, source.header
+    return mx.fast.metal_kernel(*arguments, ensure_row_contiguous=False)
+
+
+def for_cuda(source: Source, threads: int) -> Source:
+    """It is told the size of its blocks. MLX copies and hashes the text at every launch, so what
+    only people read is left out."""
+    header, body = (_COMMENT_OR_INDENT.sub("", text) for text in (source.header, source.body))
+    return replace(source, header=f"#define BLOCK_THREADS {threads}\n{header}", body=body)
+
+
+def _build_cuda(source: Source, threads: int, shared_bytes: int) -> Any:
+    source, architecture = for_cuda(source, threads), device.cuda_architecture()
+    name, stored = f"{_name(source)}_{architecture}", set()
+    arguments = name, source.inputs, source.outputs, source.body, source.header
+    kernel: Any = mx.fast.cuda_kernel(
+        *arguments, ensure_row_contiguous=False, shared_memory=shared_bytes
+    )
+
+    def launch(**call: Any) -> Any:
+        if (template := tuple(call["template"])) not in stored:
+            stored.add(template)
+            inputs = {n: x.dtype for n, x in zip(source.inputs, call["inputs"], strict=True)}
+            outputs = dict(zip(source.outputs, call["output_dtypes"], strict=True))
+            parts = source.header, source.body, inputs, outputs, dict(call["template"])
+            cubins.store(cubins.module(name, *parts), architecture)
+        return kernel(**call)
+
+    return launch
+
+
+def _name(source: Source) -> str:
+    """Shader caches go by name, so other source must mean another name."""
     digest = hashlib.sha256((source.header + source.body).encode()).hexdigest()[:8]
-    arguments = f"{source.entry}_{digest}", source.inputs, outputs, source.body, source.header
-    if gpu == "metal":
-        return mx.fast.metal_kernel(*arguments, ensure_row_contiguous=False)
-    return mx.fast.cuda_kernel(*arguments, ensure_row_contiguous=False, shared_memory=shared_bytes)
+    return f"{source.entry}_{digest}"

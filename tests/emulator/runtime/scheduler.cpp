@@ -165,6 +165,7 @@ void run_threadgroup(unsigned flat_index) {
       Stop stop = run_simdgroup(fibers + first, least(simd_width, threads - first));
       barrier = agree(barrier, stop, "threadgroup");
     }
+    *launch->barriers += !barrier.returned();
   } while (!barrier.returned());
 }
 
@@ -179,6 +180,7 @@ void meet_threadgroup(int line) { suspend({nullptr, line}, nullptr); }
 void run_grid(const Launch& requested) {
   launch = &requested;
   random_state = launch->seed;
+  watch(launch->traffic, launch->traffic_count);
   reset_threadgroup_memory(launch->threadgroup_limit_bytes);
   uint64_t groups = 1;
   for (int axis = 0; axis < 3; axis++) {

@@ -3,9 +3,11 @@
 //   queries        [queries, heads, D] T, any strides
 //   keys, values   [pages, kv_heads, page_tokens, D] T, any strides; if BITS, quantised pages
 //   receipt        never read: it orders this kernel after the write of the pages
-//   outputs        [queries, heads, splits, D] float, left unwritten for an empty split
-//   maxima, sums   [queries, heads, splits] float
-//   grid           (kv_heads * row tiles, splits, spans) blocks of four warps
+//   sinks          [heads] float, minus infinity for none; read only if FINAL
+//   outputs        [queries, heads, splits, D] float, left unwritten for an empty split; or, if
+//                  FINAL, the attention itself in T, for which there must be one split
+//   maxima, sums   [queries, heads, splits] float, written unless FINAL
+//   grid           (kv_heads * row tiles, splits, spans) blocks
 //
 // A row is one query of one head. A block takes eight rows that share a KV head, and its warps
 // take turns at tiles of 16 keys, which go from memory straight to registers. Products are
@@ -13,14 +15,14 @@
 // t = lane % 4, a lane holds rows 2t and 2t + 1: their scores at keys g and g + 8, and their
 // outputs at dims 64c + 8g to 64c + 8g + 7.
 //
-// Shared memory holds the queries from the first barrier to the second. Then the warps add their
-// outputs into it one after another, with a barrier after each.
+// There are two barriers. After the first, shared memory holds the queries. After the second it
+// also holds each warp's partial, and the block merges them.
 
 #include "paged.cuh"
 #include "mma.cuh"
 #include "quantised.cuh"
 
-constexpr int WARPS = 4, ROWS = 8, TILE_KEYS = 16;
+constexpr int WARPS = BLOCK_THREADS / 32, ROWS = 8, TILE_KEYS = 16;
 constexpr int ROW_PADDING = 32;  // puts the rows that a warp reads together in different banks
 
 template <int D>
@@ -125,21 +127,26 @@ struct ScalarTile {
   }
 };
 
-// One warp's online softmax. While it multiplies keys or values, the next ones are on their way.
-template <typename Tile, typename T, int D, typename Loader, typename Scoring>
+// One warp's online softmax. While it multiplies keys or values, the next ones are on their way,
+// and the first ones while the block stages its queries.
+template <typename Tile, typename T, int D, typename Loader, typename Scoring, typename Stage>
 DEVICE void walk(Running<D>& running, const Share& share, const T* queries, const Loader& keys,
-                 const Loader& values, const Scoring& scoring) {
+                 const Loader& values, const Scoring& scoring, const Stage& stage_queries) {
+  constexpr int STRIDE = WARPS * TILE_KEYS;
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int query[2] = {share.query(2 * t), share.query(2 * t + 1)};
   const int head[2] = {share.head(2 * t), share.head(2 * t + 1)};
   int position = share.begin + threadIdx.x / 32 * TILE_KEYS;
+  int next_page = share.page(position + STRIDE);
   Run run = share.run(position);
   Tile tile;
   tile.fetch_keys(keys, run, g, t);
   tile.fetch_values(values, run, g, t);
+  stage_queries();
 
-  for (; position < share.end; position += WARPS * TILE_KEYS) {
-    const Run next = share.run(position + WARPS * TILE_KEYS);
+  for (; position < share.end; position += STRIDE) {
+    const Run next = share.run(position + STRIDE, next_page);
+    next_page = share.page(position + 2 * STRIDE);
     float scores[4] = {};
     tile.multiply_keys(scores, queries, g, t);
     tile.fetch_keys(keys, next, g, t);
@@ -193,42 +200,47 @@ DEVICE void stage_query(float* stage, int row, int first, const T* query, long l
 }
 
 // Returns the factor by which the outputs are too large.
-template <typename T, int D, typename Scoring>
+template <typename T, int D, typename... Rest>
 DEVICE float walk_fastest(Running<D>& running, const Share& share, const float* stage,
-                          const Pages<T>& keys, const Pages<T>& values, const Scoring& scoring) {
+                          const Pages<T>& keys, const Pages<T>& values, const Rest&... rest) {
   const T* queries = reinterpret_cast<const T*>(stage);
   if constexpr (ON_TENSOR_CORES<T>) {
     if (keys.wide() && values.wide()) {
-      walk<TensorCoreTile<T, D>>(running, share, queries, keys, values, scoring);
+      walk<TensorCoreTile<T, D>>(running, share, queries, keys, values, rest...);
       return TensorCoreTile<T, D>::LIFT;
     }
   }
-  walk<ScalarTile<Pages<T>, T, D>>(running, share, queries, keys, values, scoring);
+  walk<ScalarTile<Pages<T>, T, D>>(running, share, queries, keys, values, rest...);
   return 1.0f;
 }
 
-template <typename T, int D, int BITS, typename Scoring>
+template <typename T, int D, int BITS, typename... Rest>
 DEVICE float walk_fastest(Running<D>& running, const Share& share, const float* stage,
                           const QuantisedPages<T, D, BITS>& keys, const QuantisedPages<T, D, BITS>& values,
-                          const Scoring& scoring) {
+                          const Rest&... rest) {
   if constexpr (ON_TENSOR_CORES<T>) {
-    walk<QuantisedTile<T, D, BITS>>(running, share, stage, keys, values, scoring);
+    walk<QuantisedTile<T, D, BITS>>(running, share, stage, keys, values, rest...);
   } else {
-    walk<ScalarTile<QuantisedPages<T, D, BITS>, float, D>>(running, share, stage, keys, values, scoring);
+    walk<ScalarTile<QuantisedPages<T, D, BITS>, float, D>>(running, share, stage, keys, values, rest...);
   }
   return 1.0f;
 }
 
-// entry decode_fp32partials_split(queries, keys, values, receipt, table, settings, mask) -> (outputs, maxima, sums)
+// entry decode_fp32partials_split(queries, keys, values, receipt, table, settings, mask, sinks) -> (outputs, maxima, sums)
 
 using Loader = typename Format<T, D, BITS>::Loader;
-__shared__ __align__(16) float stage[ROWS][D + ROW_PADDING];
-__shared__ float warp_maxima[WARPS][ROWS], warp_sums[WARPS][ROWS];
+struct Shared {
+  float queries[ROWS][D + ROW_PADDING];
+  float4 outputs[WARPS][ROWS][D / 4 + 1];  // padded, to spread the rows over the banks
+  float maxima[WARPS][ROWS], sums[WARPS][ROWS];
+};
+extern __shared__ uint4 memory[];
+Shared& shared = *reinterpret_cast<Shared*>(memory);
 
 const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 const Share share(table, queries_shape[1], keys_shape[1], BITS ? PAGE_TOKENS : keys_shape[2], ROWS);
 if (!share.has(0)) return;
-if (share.begin == share.end) {
+if (!FINAL && share.begin == share.end) {
   if (threadIdx.x < ROWS && share.has(threadIdx.x)) {
     maxima[share.partial(threadIdx.x)] = LOWEST;
     sums[share.partial(threadIdx.x)] = 0;
@@ -236,55 +248,57 @@ if (share.begin == share.end) {
   return;
 }
 
-// For copying in and out, sixteen threads take each row.
-const int own_row = threadIdx.x / 16, own_dim = threadIdx.x % 16;
-const T* own_query = queries + (share.span.query_row + share.query(own_row)) * queries_strides[0] +
-                     share.head(own_row) * queries_strides[1];
-stage_query<T, D, BITS>(stage[0], own_row, own_dim, own_query, queries_strides[2], share.has(own_row));
-__syncthreads();
-
+const auto stage_queries = [&] {
+  if (const int row = threadIdx.x / 16; row < ROWS) {
+    const T* query = queries + (share.span.query_row + share.query(row)) * queries_strides[0] +
+                     share.head(row) * queries_strides[1];
+    stage_query<T, D, BITS>(shared.queries[0], row, threadIdx.x % 16, query, queries_strides[2], share.has(row));
+  }
+  __syncthreads();
+};
 Running<D> running;
-const float lift = walk_fastest(running, share, stage[0], Loader(keys, keys_strides, share.kv_head),
+const float lift = walk_fastest(running, share, shared.queries[0], Loader(keys, keys_strides, share.kv_head),
                                 Loader(values, values_strides, share.kv_head),
-                                Scoring<M, MASKED>(settings, mask, mask_strides, blockIdx.z, Loader::GAIN));
+                                Scoring<M, MASKED>(settings, mask, mask_strides, blockIdx.z, Loader::GAIN),
+                                stage_queries);
 UNROLL for (int row = 0; row < 2; row++) {
   UNROLL for (int step = 4; step < 32; step *= 2) {
     running.sum[row] += __shfl_xor_sync(ALL_LANES, running.sum[row], step);
   }
-  if (g == 0) {
-    warp_maxima[warp][2 * t + row] = running.maximum[row];
-    warp_sums[warp][2 * t + row] = running.sum[row];
+  shared.maxima[warp][2 * t + row] = running.maximum[row];
+  shared.sums[warp][2 * t + row] = running.sum[row];
+  UNROLL for (int i = 0; i < D / 32; i++) {
+    const float *low = running.output[i / 2][i % 2 * 2], *high = running.output[i / 2][i % 2 * 2 + 1];
+    shared.outputs[warp][2 * t + row][i / 2 * 16 + 2 * g + i % 2] = {low[row], low[2 + row], high[row], high[2 + row]};
   }
 }
 __syncthreads();
 
-const auto block_maximum = [&](int row) {
-  float maximum = LOWEST;
-  UNROLL for (int w = 0; w < WARPS; w++) maximum = fmaxf(maximum, warp_maxima[w][row]);
-  return maximum;
-};
-for (int turn = 0; turn < WARPS; turn++) {
-  if (turn == warp) {
-    UNROLL for (int row = 0; row < 2; row++) {
-      const float weight = __expf(running.maximum[row] - block_maximum(2 * t + row)) / lift;
-      UNROLL for (int i = 0; i < D / 8; i++) {
-        float& total = stage[2 * t + row][i / 8 * 64 + 8 * g + i % 8];
-        total = (turn ? total : 0.0f) + weight * running.output[i / 8][i % 8 / 2][i % 2 * 2 + row];
-      }
-    }
-  }
-  __syncthreads();
+// Now the threads divide the rows among them, and each takes four dims at a time.
+constexpr int PER_ROW = BLOCK_THREADS / ROWS;
+const int row = threadIdx.x / PER_ROW;
+if (!share.has(row)) return;
+const long long at = share.partial(row);
+float maximum = LOWEST, sum = 0, weights[WARPS];
+UNROLL for (int w = 0; w < WARPS; w++) maximum = fmaxf(maximum, shared.maxima[w][row]);
+UNROLL for (int w = 0; w < WARPS; w++) {
+  weights[w] = __expf(shared.maxima[w][row] - maximum);
+  sum += weights[w] * shared.sums[w][row];
 }
-
-if (!share.has(own_row)) return;
-const long long at = share.partial(own_row);
-UNROLL for (int dim = 4 * own_dim; dim < D; dim += 64) {
-  reinterpret_cast<float4&>(outputs[at * D + dim]) = reinterpret_cast<float4&>(stage[own_row][dim]);
-}
-if (own_dim == 0) {
-  const float maximum = block_maximum(own_row);
-  float sum = 0;
-  UNROLL for (int w = 0; w < WARPS; w++) sum += warp_sums[w][own_row] * __expf(warp_maxima[w][own_row] - maximum);
+float divisor = lift;
+if (FINAL) {
+  divisor *= sum == 0 ? 1 : sum + __expf(sinks[share.head(row) * sinks_strides[0]] - maximum);
+} else {
   maxima[at] = maximum;
   sums[at] = sum;
+}
+for (int four = threadIdx.x % PER_ROW; four < D / 4; four += PER_ROW) {
+  float total[4] = {};
+  UNROLL for (int w = 0; w < WARPS; w++) {
+    const float4 part = shared.outputs[w][row][four];
+    total[0] += weights[w] * part.x, total[1] += weights[w] * part.y;
+    total[2] += weights[w] * part.z, total[3] += weights[w] * part.w;
+  }
+  reinterpret_cast<Several<O, 4>*>(outputs + at * D)[four] = {
+      O(total[0] / divisor), O(total[1] / divisor), O(total[2] / divisor), O(total[3] / divisor)};
 }

@@ -1,15 +1,18 @@
 // Decode, pass two: merge FP32 partials, add the sinks and cast once.
 //
-//   outputs        [queries, heads, parts, D] float, contiguous; not read where the sum is zero
+//   outputs        [queries, heads, parts, D] float, contiguous; not used where the sum is zero
 //   maxima, sums   [queries, heads, parts] float, contiguous
 //   sinks          [heads] float, minus infinity for none
 //   merged         [queries, heads, D] T
 //   grid           (queries, heads, 1) blocks of D threads
 //
-// A warp takes 32 dims: eight lanes across them, and four such teams across the parts.
+// A warp takes 32 dims: eight lanes across them, and four such teams across the parts. Time goes
+// to waiting for memory, so a lane asks for HELD parts at once, and keeps a running maximum.
 // No memory is shared.
 
 #include "paged.cuh"
+
+constexpr int TEAMS = 4, HELD = 9;
 
 // entry merge_fp32partials_rows(outputs, maxima, sums, sinks) -> (merged)
 
@@ -18,26 +21,33 @@ const int dim = threadIdx.x / 32 * 32 + lane % 8 * 4;
 const long long row = 1LL * blockIdx.x * gridDim.y + blockIdx.y, first = row * parts;
 const float sink = sinks[blockIdx.y * sinks_strides[0]];
 
-float maximum = fmaxf(sink, LOWEST);
-for (int part = lane; part < parts; part += 32) maximum = fmaxf(maximum, maxima[first + part]);
-UNROLL for (int step = 1; step < 32; step *= 2) {
-  maximum = fmaxf(maximum, __shfl_xor_sync(ALL_LANES, maximum, step));
-}
-
-float total = 0, output[4] = {};
-_Pragma("unroll 8") for (int part = lane / 8; part < parts; part += 4) {
-  const float sum = sums[first + part], weight = __expf(maxima[first + part] - maximum);
-  total += weight * sum;
-  UNROLL for (int i = 0; i < 4; i++) {
-    output[i] += weight * (sum == 0 ? 0.0f : outputs[(first + part) * D + dim + i]);
+float maximum = fmaxf(sink, LOWEST), total = 0, output[4] = {};
+for (int start = 0; start < parts; start += TEAMS * HELD) {
+  float own_maxima[HELD], own_sums[HELD], own_outputs[HELD][4], raised = maximum;
+  UNROLL for (int i = 0; i < HELD; i++) {
+    const int part = start + i * TEAMS + lane / 8;
+    own_maxima[i] = part < parts ? maxima[first + part] : LOWEST;
+    own_sums[i] = part < parts ? sums[first + part] : 0;
+    UNROLL for (int j = 0; j < 4; j++) own_outputs[i][j] = part < parts ? outputs[(first + part) * D + dim + j] : 0;
+  }
+  UNROLL for (int i = 0; i < HELD; i++) raised = fmaxf(raised, own_maxima[i]);
+  UNROLL for (int step = 8; step < 32; step *= 2) raised = fmaxf(raised, __shfl_xor_sync(ALL_LANES, raised, step));
+  const float decay = __expf(maximum - raised);
+  maximum = raised;
+  total *= decay;
+  UNROLL for (int j = 0; j < 4; j++) output[j] *= decay;
+  UNROLL for (int i = 0; i < HELD; i++) {
+    const float sum = own_sums[i], weight = __expf(own_maxima[i] - maximum);
+    total += weight * sum;
+    UNROLL for (int j = 0; j < 4; j++) output[j] += weight * (sum == 0 ? 0.0f : own_outputs[i][j]);
   }
 }
 UNROLL for (int step = 8; step < 32; step *= 2) {
   total += __shfl_xor_sync(ALL_LANES, total, step);
-  UNROLL for (int i = 0; i < 4; i++) output[i] += __shfl_xor_sync(ALL_LANES, output[i], step);
+  UNROLL for (int j = 0; j < 4; j++) output[j] += __shfl_xor_sync(ALL_LANES, output[j], step);
 }
 
 total += __expf(sink - maximum);
 if (lane < 8) {
-  UNROLL for (int i = 0; i < 4; i++) merged[row * D + dim + i] = T(total == 0 ? 0.0f : output[i] / total);
+  UNROLL for (int j = 0; j < 4; j++) merged[row * D + dim + j] = T(total == 0 ? 0.0f : output[j] / total);
 }

@@ -2,11 +2,18 @@
 
 #define UNROLL _Pragma("unroll")
 #define DEVICE __device__ __forceinline__
+#define SELDOM(condition) __builtin_expect(condition, false)
 
 constexpr int PAGE_TOKENS = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr float LOWEST = -3.402823466e38f;
 #define HIDDEN __int_as_float(0xff800000)  // minus infinity
+
+// Elements that are moved in one access.
+template <typename T, int N>
+struct alignas(N * sizeof(T)) Several {
+  T at[N];
+};
 
 // One record of the table; batch.py writes them.
 struct Span {
@@ -23,7 +30,8 @@ struct Run {
 
 // A block's share of the work, on a grid of (kv_heads * row tiles, splits, spans). A row is one
 // query of one head, and a block's rows share a KV head. The last rows come first, because under
-// a causal mask they take longest.
+// a causal mask they take longest. Over many keys that matters less than sharing a head's keys in
+// the cache, so there the heads go one after another.
 struct Share {
   Span span;
   const int* table;
@@ -39,8 +47,9 @@ struct Share {
         group(heads / kv_heads),
         contiguous(page_tokens != PAGE_TOKENS) {
     const int row_tiles = gridDim.x / kv_heads;
-    kv_head = blockIdx.x / row_tiles;
-    first_row = (row_tiles - 1 - blockIdx.x % row_tiles) * tile_rows;
+    const bool by_head = span.key_end - span.key_start > 8192;
+    kv_head = by_head ? blockIdx.x / row_tiles : blockIdx.x % kv_heads;
+    first_row = (row_tiles - 1 - (by_head ? blockIdx.x % row_tiles : blockIdx.x / kv_heads)) * tile_rows;
     const long long start = span.key_start + 1LL * blockIdx.y * span.split_keys;
     begin = min(start, 1LL * span.key_end);
     end = min(start + span.split_keys, 1LL * span.key_end);
@@ -50,10 +59,9 @@ struct Share {
   DEVICE int head(int row) const { return kv_head * group + (first_row + row) % group; }
   DEVICE bool has(int row) const { return first_row + row < span.query_count * group; }
 
-  // The row's place in [queries, heads, splits].
-  DEVICE long long partial(int row) const {
-    return ((1LL * span.query_row + query(row)) * heads + head(row)) * gridDim.y + blockIdx.y;
-  }
+  // The row's place in [queries, heads], and in [queries, heads, splits].
+  DEVICE long long row(int row) const { return (1LL * span.query_row + query(row)) * heads + head(row); }
+  DEVICE long long partial(int own) const { return row(own) * gridDim.y + blockIdx.y; }
 
   // Apart from `run`, so that the table can be read well before its entry is needed.
   DEVICE int page(int position) const {
@@ -72,11 +80,19 @@ struct Share {
 // Sixteen bytes on their way to shared memory until await_copies or, unless `real`, zeros and no
 // read. Ampere and later.
 DEVICE void copy_async(void* target, const void* source, bool real) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(target))),
-               "l"(source), "r"(real ? 16 : 0));
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+               ::"r"(unsigned(__cvta_generic_to_shared(target))), "l"(source), "r"(int(real)));
 }
 
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Sixteen bytes that nothing reads again, so they are kept out of the nearest cache.
+DEVICE uint4 read_once(const void* source) {
+  uint4 v;
+  asm("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(source));
+  return v;
+}
 
 // The loader for unquantised pages of one head, [pages, kv_heads, page_tokens, D].
 // Rows past a run's count read as zero, whatever their slots hold.
@@ -84,6 +100,7 @@ template <typename T>
 struct Pages {
   static constexpr int PER_VECTOR = 16 / sizeof(T);
   static constexpr float GAIN = 1;  // by which a query times a key is too small
+  static constexpr bool COPIES = true;  // whether `stage` leaves copies pending, on wide pages
 
   const T* data;
   long long page_stride, token_stride, dim_stride;
@@ -101,6 +118,15 @@ struct Pages {
            reinterpret_cast<unsigned long long>(data) % 16 == 0;
   }
 
+  // Whether they also follow one another. If so `packed` is the same loader, but the compiler
+  // knows its stride.
+  DEVICE bool is_packed(int dims) const { return wide() && token_stride == dims; }
+  DEVICE Pages packed(int dims) const {
+    Pages same = *this;
+    same.token_stride = dims;
+    return same;
+  }
+
   DEVICE const T* address(const Run& run, int row) const {
     return data + run.page * page_stride + (run.slot + row) * token_stride;
   }
@@ -112,13 +138,24 @@ struct Pages {
   // Sixteen bytes, if the pages are wide.
   DEVICE uint4 vector(const Run& run, int row, int dim) const {
     if (row >= run.count) return {0, 0, 0, 0};
-    return __ldg(reinterpret_cast<const uint4*>(address(run, row) + dim));
+    return read_once(address(run, row) + dim);
   }
 
-  // The same from COUNT rows that lie DOWN apart, into shared memory STEP elements apart. They are
-  // on their way if the pages are wide, and there at once if not.
+  // The same from COUNT rows that lie DOWN apart, in two steps. The first is for what a loader can
+  // do before there is room in shared memory, which here is nothing.
+  template <int COUNT>
+  struct Fetched {
+    Run run;
+  };
+
+  template <int COUNT, int DOWN>
+  DEVICE Fetched<COUNT> fetch(const Run& run, int, int) const { return {run}; }
+
+  // The rows go STEP elements apart. They are on their way if the pages are wide, and there at
+  // once if not.
   template <int COUNT, int DOWN, int STEP>
-  DEVICE void stage(T* target, const Run& run, int row, int dim, bool is_wide) const {
+  DEVICE void stage(T* target, const Fetched<COUNT>& fetched, int row, int dim, bool is_wide) const {
+    const Run& run = fetched.run;
     if (is_wide) {
       const T* source = address(run, row) + dim;
       UNROLL for (int i = 0; i < COUNT; i++, source += DOWN * token_stride) {
@@ -134,7 +171,7 @@ struct Pages {
 
   // Eight dims of a query, in the form that these keys need.
   static DEVICE void stage_query(T* target, const Pages& queries, const Run& one, int dim) {
-    queries.template stage<1, 0, 0>(target, one, 0, dim, queries.wide());
+    queries.template stage<1, 0, 0>(target, {one}, 0, dim, queries.wide());
   }
 };
 
@@ -158,18 +195,18 @@ struct Scoring {
         key_stride(strides[3]) {}
 
   DEVICE float capped(float product) const {
-    const float score = product * scale;
-    return softcap > 0 ? softcap * tanhf(score / softcap) : score;
+    return softcap > 0 ? softcap * tanhf(product * __fdividef(scale, softcap)) : product * scale;
   }
 
   // `query` counts from the span's first; `key` is a position.
   DEVICE float score(float product, const Span& span, int head, int query, int key) const {
     const int distance = span.query_position + query - key;
     if (distance > behind || -distance > ahead) return HIDDEN;
-    if constexpr (MASKED) {
-      return masked(capped(product), mask[head * head_stride + query * query_stride + key * key_stride]);
-    }
-    return capped(product);
+    return masked(capped(product), head, query, key);
+  }
+
+  DEVICE float masked(float score, int head, int query, int key) const {
+    return MASKED ? masked(score, mask[head * head_stride + query * query_stride + key * key_stride]) : score;
   }
 
   static DEVICE float masked(float score, bool visible) { return visible ? score : HIDDEN; }

@@ -1,176 +1,241 @@
-// Fused prefill: an online softmax over tiles of keys, on tensor cores. Ampere and later.
+// Fused prefill: a softmax over tiles of keys, on tensor cores. Ampere and later.
 //
 //   queries        [queries, heads, D] T, any strides
 //   keys, values   [pages, kv_heads, page_tokens, D] T, any strides; if BITS, quantised pages
 //   receipt        never read: it orders this kernel after the write of the pages
 //   sinks          [heads] float, minus infinity for none; read only if FINAL
+//   shifts         [queries, heads] float: the fixed m, or LOWEST for none; read only if FIXED
 //   outputs        [queries, heads, splits, D] O: attention if FINAL, or else FP32 partials
 //   maxima, sums   [queries, heads, splits] float, written unless FINAL
-//   grid           (kv_heads * row tiles, splits, spans) blocks of 2 * ROWS threads
+//   grid           (kv_heads * row tiles, splits, spans) blocks of 2 * ROWS + FILLERS threads
 //
-// A block takes ROWS rows that share a KV head, and each warp 16 of them. With g = lane / 4 and
-// t = lane % 4, a lane holds rows g and g + 8, at keys and at dims 8j + 2t and 8j + 2t + 1.
+// A block takes ROWS rows that share a KV head, and each of its first warps 16 of them. The last
+// FILLERS threads only bring in tiles. Shared memory holds the queries, and a ring of SLOTS tiles.
 //
-// Shared memory holds the queries, and two buffers that each take a tile of keys and its values.
-// One fills while the other is used. The loop's one barrier says both that a buffer is full and
-// that every warp has finished with the other.
+// A tile's softmax runs beside the product with the values of the tile before. So the ring carries
+// keys 0, keys 1, values 0, keys 2, values 1, and so on.
 
 #include "paged.cuh"
 #include "mma.cuh"
 #include "quantised.cuh"
 #include "tiles.cuh"
+#include "ring.cuh"
+#include "softmax.cuh"
 
-constexpr float LOG2_E = 1.4426950408889634f;
-// Weights are 2 ** LIFT too large, which keeps small ones out of f16's subnormal range.
-constexpr float LIFT = 14;
+constexpr int FILLERS = 128;
 
-DEVICE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+// Brings in the tile of keys or values at `position`, at the place that `await_room` returns.
+// Lane i has the id of its i-th page.
+template <int D, int KEYS, typename Loader, typename Await>
+DEVICE void fill(const Loader& pages, bool wide, const Share& share, int position, int own_page, const Await& await_room) {
+  // A thread takes eight dims of every DOWN-th row. Only rows that are a multiple of eight apart
+  // are permuted alike, and so lie a fixed step apart in a tile.
+  constexpr int DOWN = FILLERS / (D / 8), APART = DOWN < 8 ? 8 : DOWN, COUNT = PAGE_TOKENS / APART;
+  constexpr int RUNS = KEYS / PAGE_TOKENS, TOPS = APART / DOWN;
+  const int row = threadIdx.x % FILLERS / (D / 8), dim = threadIdx.x % (D / 8) * 8;
+  typename Loader::template Fetched<COUNT> fetched[RUNS][TOPS];
+  UNROLL for (int i = 0; i < RUNS; i++) {
+    const Run run = share.run(position + i * PAGE_TOKENS, __shfl_sync(ALL_LANES, own_page, i));
+    UNROLL for (int j = 0; j < TOPS; j++) fetched[i][j] = pages.template fetch<COUNT, APART>(run, row + j * DOWN, dim);
+  }
+  auto* const tile = await_room();
+  UNROLL for (int i = 0; i < RUNS; i++) {
+    UNROLL for (int j = 0; j < TOPS; j++) {
+      auto* const target = tile + tile_offset<KEYS>(row + j * DOWN, dim) + i * PAGE_TOKENS * 64;
+      pages.template stage<COUNT, APART, APART * 64>(target, fetched[i][j], row + j * DOWN, dim, wide);
+    }
+  }
 }
 
-// A lane's two rows: element i of a row is at key or dim column(i).
-template <int D, int KEYS>
-struct Rows {
-  float scores[KEYS / 8][4] = {}, output[D / 8][4] = {};
-  float maximum[2] = {LOWEST, LOWEST}, sum[2] = {};
+// A block's share, less the tiles that none of its rows can see.
+template <typename M, bool MASKED, int ROWS, int KEYS>
+struct Sight : Share {
+  Scoring<M, MASKED> scoring;
+  int first_query, last_query;  // positions
 
-  static DEVICE int in_block(int row) { return threadIdx.x / 32 * 16 + 8 * row + threadIdx.x % 32 / 4; }
-  static DEVICE int column(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
-  DEVICE float& score(int row, int i) { return scores[i / 2][2 * row + i % 2]; }
-  DEVICE float& out(int row, int i) { return output[i / 2][2 * row + i % 2]; }
+  DEVICE Sight(const Share& whole, const Scoring<M, MASKED>& scoring) : Share(whole), scoring(scoring) {
+    first_query = span.query_position + query(0);
+    last_query = span.query_position + min(query(ROWS - 1), span.query_count - 1);
+    begin += max(first_query - scoring.behind - begin, 0) / PAGE_TOKENS * PAGE_TOKENS;
+    end = min(end, last_query + scoring.ahead + 1);
+  }
 
-  // Turns scores into weights, and scales what came before to the new maxima.
-  DEVICE void soften() {
-    float raised[2];
-    UNROLL for (int row = 0; row < 2; row++) {
-      raised[row] = maximum[row];
-      UNROLL for (int i = 0; i < KEYS / 4; i++) raised[row] = fmaxf(raised[row], score(row, i));
-      raised[row] = fmaxf(raised[row], __shfl_xor_sync(ALL_LANES, raised[row], 1));
-      raised[row] = fmaxf(raised[row], __shfl_xor_sync(ALL_LANES, raised[row], 2));
+  // The lanes look up a tile's pages between them.
+  DEVICE int own_page(int position) const { return page(position + threadIdx.x % (KEYS / PAGE_TOKENS) * PAGE_TOKENS); }
+
+  // The positions at which a tile needs no masking: it is all there, and every row sees all of it.
+  // For a whole warp.
+  struct Clear {
+    int first, last;
+  };
+
+  DEVICE Clear clear() const {
+    int lowest_page = 0;
+    _Pragma("unroll 8") for (int at = begin + threadIdx.x % 32 * PAGE_TOKENS; at < end; at += 32 * PAGE_TOKENS) {
+      lowest_page = min(lowest_page, page(at));
     }
-    // Far into a sequence a tile seldom holds a new maximum.
-    if (__any_sync(ALL_LANES, raised[0] > maximum[0] || raised[1] > maximum[1])) {
-      UNROLL for (int row = 0; row < 2; row++) {
-        const float decay = fast_exp2((maximum[row] - raised[row]) * LOG2_E);
-        maximum[row] = raised[row];
-        sum[row] *= decay;
-        UNROLL for (int i = 0; i < D / 4; i++) out(row, i) *= decay;
-      }
-    }
-    UNROLL for (int row = 0; row < 2; row++) {
-      UNROLL for (int i = 0; i < KEYS / 4; i++) {
-        score(row, i) = fast_exp2(fmaf(score(row, i) - raised[row], LOG2_E, LIFT));
-        sum[row] += score(row, i);
-      }
-    }
+    if (MASKED || __any_sync(ALL_LANES, lowest_page < 0)) return {end, end};
+    return {last_query - scoring.behind, min(end - 1, first_query + scoring.ahead) - (KEYS - 1)};
   }
 };
 
-// entry prefill_fused(queries, keys, values, receipt, table, settings, mask, sinks) -> (outputs, maxima, sums)
+// MLX writes the signature, so the bound goes in by way of its first word. Without a bound,
+// registers cannot pass from the fillers to the rest.
+#undef __global__
+#define __global__ __attribute__((global)) __launch_bounds__(BLOCK_THREADS, 1)
+
+// entry prefill_fused(queries, keys, values, receipt, table, settings, mask, sinks, shifts) -> (outputs, maxima, sums)
 
 using Loader = typename Format<T, D, BITS>::Loader;
-using Multiply = Products<T, D, ROWS, KEYS, HOPPER>;
-constexpr int THREADS = 2 * ROWS, RUNS = KEYS / PAGE_TOKENS;
+using Multiply = Products<T, D, ROWS, KEYS, HOPPER, !BITS && !MASKED>;
+using Tiles = Ring<T, SLOTS, KEYS * D>;
+constexpr int USERS = 2 * ROWS;
+constexpr int FILLER_REGISTERS = !BITS ? 40 : D == 256 ? 72 : 88;  // codes pass through them
+constexpr int USER_REGISTERS = (65536 / BLOCK_THREADS / 8 * 8 * BLOCK_THREADS - FILLERS * FILLER_REGISTERS) / USERS / 8 * 8;
 extern __shared__ __align__(1024) uint4 shared[];
 T* const query_tile = reinterpret_cast<T*>(shared);
-const auto key_tile = [&](int turn) { return query_tile + (ROWS + turn * 2 * KEYS) * D; };
-const auto value_tile = [&](int turn) { return key_tile(turn) + KEYS * D; };
+const Tiles ring = {query_tile + ROWS * D};
 
-Share share(table, queries_shape[1], keys_shape[1], BITS ? PAGE_TOKENS : keys_shape[2], ROWS);
-if (!share.has(0)) return;
-const Scoring<M, MASKED> scoring(settings, mask, mask_strides, blockIdx.z, Loader::GAIN);
-const int first_query = share.span.query_position + share.query(0);
-const int last_query = share.span.query_position + min(share.query(ROWS - 1), share.span.query_count - 1);
-share.begin += max(first_query - scoring.behind - share.begin, 0) / PAGE_TOKENS * PAGE_TOKENS;
-share.end = min(share.end, last_query + scoring.ahead + 1);
-
-const Loader key_pages(keys, keys_strides, share.kv_head), value_pages(values, values_strides, share.kv_head);
-const bool wide = key_pages.wide() && value_pages.wide();
-// For copying in, a thread takes eight dims of every DOWN-th row. Only rows that are a multiple of
-// eight apart are permuted alike, and so lie a fixed step apart in a tile.
-constexpr int DOWN = THREADS / (D / 8), APART = DOWN < 8 ? 8 : DOWN;
-const int own_row = threadIdx.x / (D / 8), own_dim = threadIdx.x % (D / 8) * 8;
-int next_pages[RUNS], next_counts[RUNS];
-const auto look_up = [&](int position) {
-  UNROLL for (int i = 0; i < RUNS; i++) next_pages[i] = share.page(position + i * PAGE_TOKENS);
+// Each side calls this once it has its own registers, or what they share would be spilled.
+const auto look = [&] {
+  const Share whole(table, queries_shape[1], keys_shape[1], BITS ? PAGE_TOKENS : keys_shape[2], ROWS);
+  return Sight<M, MASKED, ROWS, KEYS>(whole, {settings, mask, mask_strides, int(blockIdx.z), Loader::GAIN});
 };
-const auto stage = [&](int position, int turn) {
-  UNROLL for (int i = 0; i < RUNS; i++) {
-    const Run run = share.run(position + i * PAGE_TOKENS, next_pages[i]);
-    UNROLL for (int top = 0; top < APART; top += DOWN) {
-      const int row = top + own_row, at = tile_offset<KEYS>(i * PAGE_TOKENS + row, own_dim);
-      key_pages.template stage<PAGE_TOKENS / APART, APART, APART * 64>(key_tile(turn) + at, run, row, own_dim, wide);
-      value_pages.template stage<PAGE_TOKENS / APART, APART, APART * 64>(value_tile(turn) + at, run, row, own_dim, wide);
+typename Tiles::Place place;
+ring.open(FILLERS, USERS / 32);
+
+if (__shfl_sync(ALL_LANES, threadIdx.x, 0) >= USERS) {
+  if constexpr (HOPPER) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FILLER_REGISTERS));
+  const auto share = look();
+  if (!share.has(0)) return;
+  const auto fill_all = [&](const Loader& key_pages, const Loader& value_pages, bool wide) {
+    const auto fill_next = [&](const Loader& pages, int position, int page) {
+      fill<D, KEYS>(pages, wide, share, position, page, [&] { return ring.await_free(place), ring.tile(place); });
+      const bool pending = wide && Loader::COPIES;
+      if (!pending) Multiply::publish();
+      ring.mark_full(place.advance(), pending);
+    };
+    int last_page = 0, page = share.own_page(share.begin);
+    _Pragma("unroll 1") for (int position = share.begin; position < share.end + KEYS; position += KEYS) {
+      const int next_page = share.own_page(position + KEYS);
+      if (position < share.end) fill_next(key_pages, position, page);
+      if (position > share.begin) fill_next(value_pages, position - KEYS, last_page);
+      last_page = page, page = next_page;
     }
-    next_counts[i] = run.count;
-  }
-  look_up(position + KEYS);
-};
-look_up(share.begin);
-stage(share.begin, 0);
-
-// The queries are read as pages too: a page for each query, with a slot for each head.
-const long long query_strides[4] = {queries_strides[0], 0, queries_strides[1], queries_strides[2]};
-const Pages<T> query_pages(queries, query_strides, 0);
-for (int row = own_row; row < ROWS; row += DOWN) {
-  const Run one = {share.span.query_row + share.query(row), share.head(row), share.has(row)};
-  Loader::stage_query(query_tile + tile_offset<ROWS>(row, own_dim), query_pages, one, own_dim);
-}
-
-Rows<D, KEYS> rows;
-for (int position = share.begin, turn = 0; position < share.end; position += KEYS, turn ^= 1) {
-  int counts[RUNS];
-  UNROLL for (int i = 0; i < RUNS; i++) counts[i] = next_counts[i];
-  await_copies();
-  Multiply::publish_tiles();
-  __syncthreads();
-
-  Multiply::start_scores(rows.scores, query_tile, key_tile(turn));
-  stage(position + KEYS, turn ^ 1);
-  Multiply::finish_scores(rows.scores);
-
-  const bool all_seen = !MASKED && min(counts[0], counts[RUNS - 1]) >= PAGE_TOKENS &&
-                        last_query - position <= scoring.behind &&
-                        position + KEYS - 1 - first_query <= scoring.ahead;
-  if (all_seen && scoring.softcap == 0) {
-    UNROLL for (int i = 0; i < KEYS / 2; i++) rows.score(i % 2, i / 2) *= scoring.scale;
+  };
+  const Loader key_pages(keys, keys_strides, share.kv_head), value_pages(values, values_strides, share.kv_head);
+  if (key_pages.is_packed(D) && value_pages.is_packed(D)) {
+    fill_all(key_pages.packed(D), value_pages.packed(D), true);
   } else {
+    fill_all(key_pages, value_pages, key_pages.wide() && value_pages.wide());
+  }
+  await_copies();
+} else {
+  if constexpr (HOPPER) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(USER_REGISTERS));
+  const auto share = look();
+  const auto& scoring = share.scoring;
+  if (!share.has(0)) return;
+
+  // The queries are read as pages too: a page for each query, with a slot for each head.
+  const long long query_strides[4] = {queries_strides[0], 0, queries_strides[1], queries_strides[2]};
+  const Pages<T> query_pages(queries, query_strides, 0);
+  for (int row = threadIdx.x / (D / 8), dim = threadIdx.x % (D / 8) * 8; row < ROWS; row += USERS / (D / 8)) {
+    const Run one = {share.span.query_row + share.query(row), share.head(row), share.has(row)};
+    Loader::stage_query(query_tile + tile_offset<ROWS>(row, dim), query_pages, one, dim);
+  }
+
+  // Where nothing comes between the scale and the exponent, the two are one multiplication.
+  const bool folded = !MASKED && scoring.softcap == 0 && scoring.scale > 0;
+  const float scale = folded ? scoring.scale : 1;
+  Rows<T, D, KEYS> rows(scale * LOG2_E);
+  if constexpr (FIXED) {
+    float m[2];
     UNROLL for (int row = 0; row < 2; row++) {
-      const int own = rows.in_block(row), head = share.head(own), query = share.query(own);
+      const int own = rows.in_block(row);
+      m[row] = share.has(own) ? shifts[share.row(own)] : 0;
+    }
+    if (__all_sync(ALL_LANES, m[0] > LOWEST && m[1] > LOWEST)) rows.fix(m);
+  }
+
+  const auto hide = [&](int position) {
+    const unsigned present = __ballot_sync(ALL_LANES, share.own_page(position) >= 0);
+    UNROLL for (int row = 0; row < 2; row++) {
+      const int own = rows.in_block(row), query = share.query(own), key = position + rows.first_column();
+      const int distance = share.span.query_position + query - key;
+      const int first = distance - scoring.behind;
+      const int last = share.has(own) ? min(distance + scoring.ahead, share.end - 1 - key) : -1;
       UNROLL for (int i = 0; i < KEYS / 4; i++) {
-        const int key = rows.column(i);
-        const bool real = share.has(own) && key % PAGE_TOKENS < counts[i / (PAGE_TOKENS / 4)];
+        const int column = rows.column(i);
+        const bool seen = first <= column && column <= last && (present >> column / PAGE_TOKENS & 1);
         float& score = rows.score(row, i);
-        score = real ? scoring.score(score, share.span, head, query, position + key) : HIDDEN;
+        score = seen ? scoring.masked(score, share.head(own), query, key + column) : HIDDEN;
       }
     }
-  }
-  rows.soften();
-  Multiply::add_values(rows.output, rows.scores, value_tile(turn));
-}
-await_copies();
+  };
+  const auto clear = share.clear();
+  const auto soften = [&](int position) {
+    const bool is_clear = clear.first <= position && position <= clear.last;
+    if (SELDOM(!(folded && is_clear))) {  // every branch here is paid for in idle tensor cores
+      if (scoring.softcap > 0) {
+        UNROLL for (int i = 0; i < KEYS / 2; i++) rows.score(i % 2, i / 2) = scoring.capped(rows.score(i % 2, i / 2));
+      } else if (!folded) {
+        UNROLL for (int i = 0; i < KEYS / 2; i++) rows.score(i % 2, i / 2) *= scoring.scale;
+      }
+      if (!is_clear) hide(position);
+    }
+    rows.soften();
+  };
 
-struct alignas(2 * sizeof(O)) Pair {
-  O low, high;
-};
-UNROLL for (int row = 0; row < 2; row++) {
-  float sum = rows.sum[row];
-  sum += __shfl_xor_sync(ALL_LANES, sum, 1);
-  sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-  const int own = rows.in_block(row);
-  if (!share.has(own)) continue;
-  const long long at = share.partial(own);
-  float factor = exp2f(-LIFT);
-  sum *= factor;
-  if constexpr (FINAL) {
-    const float sink = sinks[share.head(own) * sinks_strides[0]];
-    factor = sum == 0 ? 0 : factor / (sum + __expf(sink - rows.maximum[row]));
-  } else if (threadIdx.x % 4 == 0) {
-    maxima[at] = rows.maximum[row];
-    sums[at] = sum;
+  await_copies();
+  Multiply::publish();
+  asm volatile("bar.sync 1, %0;" ::"n"(USERS) : "memory");
+  const Multiply multiply(query_tile);
+
+  if (share.begin < share.end) {
+    ring.await_full(place);
+    multiply.start_scores(rows.scores, ring.tile(place));
+    Multiply::template finish<0>(rows.scores);
+    ring.mark_free(place.advance());
+    soften(share.begin);
+    ring.await_full(place);
+    rows.settle();
+
+    _Pragma("unroll 1") for (int position = share.begin + KEYS; position < share.end; position += KEYS) {
+      const auto new_keys = place.advance(), last_values = place.advance();
+      multiply.take_turn();
+      multiply.start_scores(rows.scores, ring.tile(new_keys));
+      ring.await_full(last_values);
+      Multiply::start_values(rows.output, rows.weights, ring.tile(last_values));
+      multiply.pass_turn();
+
+      Multiply::template finish<1>(rows.scores);
+      ring.mark_free(new_keys);
+      soften(position);
+      // Waiting for the next tile here keeps the assembler from moving `finish` above the softmax.
+      ring.await_full(place);
+      Multiply::template finish<0>(rows.output);
+      ring.mark_free(last_values);
+      rows.settle();
+    }
+    Multiply::start_values(rows.output, rows.weights, ring.tile(place));
+    Multiply::template finish<0>(rows.output);
   }
-  UNROLL for (int i = 0; i < D / 4; i += 2) {
-    reinterpret_cast<Pair&>(outputs[at * D + rows.column(i)]) = {O(rows.out(row, i) * factor), O(rows.out(row, i + 1) * factor)};
+
+  UNROLL for (int row = 0; row < 2; row++) {
+    auto [maximum, sum, factor] = rows.partial(row, scale);
+    const int own = rows.in_block(row);
+    if (!share.has(own)) continue;
+    const long long at = share.partial(own);
+    if constexpr (FINAL) {
+      const float sink = sinks[share.head(own) * sinks_strides[0]];
+      factor = sum == 0 ? 0 : __fdividef(factor, sum + __expf(sink - maximum));
+    } else if (rows.first_column() == 0) {
+      maxima[at] = maximum;
+      sums[at] = sum;
+    }
+    UNROLL for (int i = 0; i < D / 4; i += 2) {
+      reinterpret_cast<Several<O, 2>&>(outputs[at * D + rows.first_column() + rows.column(i)]) = {
+          O(rows.out(row, i) * factor), O(rows.out(row, i + 1) * factor)};
+    }
   }
 }

@@ -25,6 +25,7 @@ struct QuantisedPages {
   static constexpr int PER_WORD = 32 / BITS, WORDS = D / PER_WORD;
   static constexpr unsigned ZERO = 1 << (BITS - 1), MASK = 2 * ZERO - 1;
   static constexpr float GAIN = D;  // a rotated query times a rotated key is this much too small
+  static constexpr bool COPIES = false;
 
   const unsigned* data;
   long long page_stride;
@@ -34,6 +35,8 @@ struct QuantisedPages {
       : data(pool + head * strides[1]), page_stride(strides[0]) {}
 
   DEVICE bool wide() const { return true; }
+  DEVICE bool is_packed(int) const { return true; }
+  DEVICE QuantisedPages packed(int) const { return *this; }
 
   DEVICE float scale(const Run& run, int row) const {
     const unsigned* source = data + run.page * page_stride + PAGE_TOKENS * WORDS + run.slot + row;
@@ -62,6 +65,7 @@ struct QuantisedPages {
   // A word's i-th code, less ZERO. Converting an integer is slow, so the code is left where it is
   // and given the exponent under which its lowest bit is worth one.
   static DEVICE float code(unsigned word, int i) {
+    if (BITS == 8) return __uint_as_float(__byte_perm(word, (127 + 23) << 23, 0x7440 + i)) - ((1 << 23) + ZERO);
     const int at = BITS * i % 16;
     const unsigned exponent = (127 + 23 - at) << 23, bits = (word >> BITS * i / 16 * 16) & (MASK << at);
     return __uint_as_float(exponent | bits) - (__uint_as_float(exponent) + ZERO);
@@ -84,19 +88,38 @@ struct QuantisedPages {
     return code(word[0], dim % PER_WORD) * step(scale(run, row));
   }
 
-  // Eight dims from COUNT rows of a page, DOWN apart, into shared memory STEP elements apart.
-  template <int COUNT, int DOWN, int STEP>
-  DEVICE void stage(T* target, const Run& run, int row, int dim, bool) const {
+  // Eight dims from COUNT rows of a page, DOWN apart: first into registers, and then into shared
+  // memory, STEP elements apart.
+  template <int COUNT>
+  struct Fetched {
+    unsigned codes[COUNT][8 / PER_WORD];
+    float scale;  // lane i has that of row i
+  };
+
+  template <int COUNT, int DOWN>
+  DEVICE Fetched<COUNT> fetch(const Run& run, int row, int dim) const {
     const Run page = {run.page, 0, run.count};  // only an empty run starts anywhere else
-    unsigned held[COUNT][8 / PER_WORD];
-    float scales[COUNT];
+    Fetched<COUNT> fetched;
     UNROLL for (int i = 0; i < COUNT; i++) {
-      words(held[i], page, row + i * DOWN, dim / PER_WORD);
-      scales[i] = scale(page, row + i * DOWN);
+      // Not by `words`: the compiler would put off loads that it knows nothing can change.
+      const unsigned* source = data + page.page * page_stride + (row + i * DOWN) * WORDS + dim / PER_WORD;
+      unsigned* const codes = fetched.codes[i];
+      if constexpr (BITS == 8) {
+        asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(codes[0]), "=r"(codes[1]) : "l"(source) : "memory");
+      } else {
+        asm volatile("ld.global.u32 %0, [%1];" : "=r"(codes[0]) : "l"(source) : "memory");
+      }
     }
+    fetched.scale = scale(page, threadIdx.x % 32);
+    return fetched;
+  }
+
+  template <int COUNT, int DOWN, int STEP>
+  DEVICE void stage(T* target, const Fetched<COUNT>& fetched, int row, int, bool) const {
     UNROLL for (int i = 0; i < COUNT; i++) {
+      const float unit = __shfl_sync(ALL_LANES, step(fetched.scale), row + i * DOWN);
       float x[8];
-      UNROLL for (int j = 0; j < 8; j++) x[j] = code(held[i][j / PER_WORD], j % PER_WORD) * step(scales[i]);
+      UNROLL for (int j = 0; j < 8; j++) x[j] = code(fetched.codes[i][j / PER_WORD], j % PER_WORD) * unit;
       store_eight(target + i * STEP, x);
     }
   }

@@ -25,24 +25,40 @@ DEVICE uint4 load_matrices(const void* row) {
   uint4 m;
   if constexpr (TRANSPOSED) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address));
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address) : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address));
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address) : "memory");
   }
   return m;
 }
 
-// For every card from Ampere on: each warp loads its own operands.
-template <typename T, int D, int ROWS, int KEYS, bool HOPPER>
-struct Products {
-  static DEVICE void publish_tiles() {}
+// Sixteen dims of the warp's own rows, as mma.cuh's a.
+template <int ROWS, typename T>
+DEVICE uint4 load_queries(const T* tile, int dim) {
+  const int lane = threadIdx.x % 32;
+  return load_matrices<false>(tile + tile_offset<ROWS>(threadIdx.x / 32 * 16 + lane % 16, dim + lane / 16 * 8));
+}
 
-  static DEVICE void start_scores(float (&scores)[KEYS / 8][4], const T* queries, const T* keys) {
+// For every card from Ampere on: each warp loads its own operands, and a product is done as soon
+// as it has been started.
+template <typename T, int D, int ROWS, int KEYS, bool HOPPER, bool ROOMY>
+struct Products {
+  const T* queries;
+
+  DEVICE explicit Products(const T* queries) : queries(queries) {}
+
+  static DEVICE void publish() {}
+  static DEVICE void take_turn() {}
+  static DEVICE void pass_turn() {}
+  template <int LATER, int N>
+  static DEVICE void finish(float (&)[N][4]) {}
+
+  DEVICE void start_scores(float (&scores)[KEYS / 8][4], const T* keys) const {
     const int lane = threadIdx.x % 32;
     UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i / 4][i % 4] = 0;
     UNROLL for (int dim = 0; dim < D; dim += 16) {
-      const uint4 q = load_matrices<false>(queries + tile_offset<ROWS>(threadIdx.x / 32 * 16 + lane % 16, dim + lane / 16 * 8));
+      const uint4 q = load_queries<ROWS>(queries, dim);
       UNROLL for (int j = 0; j < KEYS / 8; j += 2) {
         const uint4 k = load_matrices<false>(keys + tile_offset<KEYS>(8 * j + lane % 8 + lane / 16 * 8, dim + lane / 8 % 2 * 8));
         Mma<T>::add(scores[j], q, k.x, k.y);
@@ -51,101 +67,128 @@ struct Products {
     }
   }
 
-  static DEVICE void finish_scores(float (&)[KEYS / 8][4]) {}
-
-  static DEVICE void add_values(float (&output)[D / 8][4], const float (&weights)[KEYS / 8][4], const T* values) {
+  static DEVICE void start_values(float (&output)[D / 8][4], uint4 (&weights)[KEYS / 16], const T* values) {
     const int lane = threadIdx.x % 32;
-    UNROLL for (int j = 0; j < KEYS / 8; j += 2) {
-      const uint4 w = pack_weights<T>(weights[j], weights[j + 1]);
+    UNROLL for (int j = 0; j < KEYS / 16; j++) {
       UNROLL for (int d = 0; d < D / 8; d += 2) {
-        const uint4 v = load_matrices<true>(values + tile_offset<KEYS>(8 * j + lane % 16, 8 * d + lane / 16 * 8));
-        Mma<T>::add(output[d], w, v.x, v.y);
-        Mma<T>::add(output[d + 1], w, v.z, v.w);
+        const uint4 v = load_matrices<true>(values + tile_offset<KEYS>(16 * j + lane % 16, 8 * d + lane / 16 * 8));
+        Mma<T>::add(output[d], weights[j], v.x, v.y);
+        Mma<T>::add(output[d + 1], weights[j], v.z, v.w);
       }
     }
   }
 };
 
-// Hopper's 64 x 64 x 16 product, which four warps start together and wait for later.
-template <typename T>
+// Hopper's 64 x N x 16 product, which four warps start together and wait for later:
+// c = a * b, plus c if `keep`. Tiles are given by their descriptors. One of keys is read across
+// its rows, and one of values down them.
+template <typename T, int N>
 struct GroupMma;
 
 #define PIECE(c, i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define PIECES(c) PIECE(c, 0), PIECE(c, 1), PIECE(c, 2), PIECE(c, 3), PIECE(c, 4), PIECE(c, 5), PIECE(c, 6), PIECE(c, 7)
-#define GROUP_MMA(NAME)                                                                  \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32." NAME "." NAME " "                        \
-  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "              \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-#define DEFINE_GROUP_MMA(T, NAME)                                                                  \
-  template <>                                                                                      \
-  struct GroupMma<T> {                                                                             \
-    /* c = a * transposed b, plus c if `keep`; a and b in shared memory */                         \
-    static DEVICE void of_tiles(float (*c)[4], unsigned long long a, unsigned long long b, bool keep) { \
-      asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0; " GROUP_MMA(NAME) "%32, %33, p, 1, 1, 0, 0; }" \
-                   : PIECES(c) : "l"(a), "l"(b), "r"(int(keep)));                                  \
-    }                                                                                              \
-    /* c += a * b; a in registers */                                                               \
-    static DEVICE void add(float (*c)[4], uint4 a, unsigned long long b) {                         \
-      asm volatile(GROUP_MMA(NAME) "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                        \
-                   : PIECES(c) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));                  \
-    }                                                                                              \
+#define FOUR_PIECES(c, i) PIECE(c, i), PIECE(c, i + 1), PIECE(c, i + 2), PIECE(c, i + 3)
+#define PIECES_64(c) FOUR_PIECES(c, 0), FOUR_PIECES(c, 4)
+#define PIECES_128(c) PIECES_64(c), FOUR_PIECES(c, 8), FOUR_PIECES(c, 12)
+#define TEN(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
+#define SUMS_64 TEN() TEN(1) TEN(2) "%30, %31"
+#define SUMS_128 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63"
+#define GROUP_MMA(NAME, N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." NAME "." NAME " {" SUMS_##N "}, "
+// The last arguments number the operands that follow the sums.
+#define DEFINE_GROUP_MMA(T, NAME, N, B, KEEP, A, DOWN, A_WORDS)                                      \
+  template <>                                                                                        \
+  struct GroupMma<T, N> {                                                                            \
+    static DEVICE void add(float (*c)[4], unsigned long long a, unsigned long long b, bool keep) {   \
+      asm volatile("{ .reg .pred p; setp.ne.b32 p, " KEEP ", 0; " GROUP_MMA(NAME, N) A ", " B ", p, 1, 1, 0, 0; }" \
+                   : PIECES_##N(c) : "l"(b), "r"(int(keep)), "l"(a));                                \
+    }                                                                                                \
+    template <int IS_DOWN = 0>                                                                       \
+    static DEVICE void add(float (*c)[4], uint4 a, unsigned long long b, bool keep) {                \
+      asm volatile("{ .reg .pred p; setp.ne.b32 p, " KEEP ", 0; " GROUP_MMA(NAME, N) A_WORDS ", " B ", p, 1, 1, " DOWN "; }" \
+                   : PIECES_##N(c) : "l"(b), "r"(int(keep)), "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "n"(IS_DOWN)); \
+    }                                                                                                \
   };
+#define DEFINE_GROUP_MMAS(T, NAME)                                                  \
+  DEFINE_GROUP_MMA(T, NAME, 64, "%32", "%33", "%34", "%38", "{%34, %35, %36, %37}") \
+  DEFINE_GROUP_MMA(T, NAME, 128, "%64", "%65", "%66", "%70", "{%66, %67, %68, %69}")
 
-DEFINE_GROUP_MMA(__half, "f16")
-DEFINE_GROUP_MMA(__nv_bfloat16, "bf16")
+DEFINE_GROUP_MMAS(__half, "f16")
+DEFINE_GROUP_MMAS(__nv_bfloat16, "bf16")
 
-// On Hopper the tensor cores read the tiles themselves.
-template <typename T, int D, int ROWS, int KEYS>
-struct Products<T, D, ROWS, KEYS, true> {
-  static_assert(KEYS == 64 && ROWS % 64 == 0);
+// On Hopper the tensor cores read the tiles themselves, while the warps go on.
+template <typename T, int D, int ROWS, int KEYS, bool ROOMY>
+struct Products<T, D, ROWS, KEYS, true, ROOMY> {
+  static constexpr int GROUPS = ROWS / 64, WIDTH = D < 128 ? D : 128;
+  // Shared memory's bandwidth is nearly spent, so these dims of the queries stay in registers,
+  // unless the kernel has none to spare.
+  static constexpr int HELD = !ROOMY ? 0 : D == 256 ? 64 : D;
 
-  // Before the barrier that follows a load: the tensor cores do not see ordinary writes without it.
-  static DEVICE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+  uint4 held[HELD ? HELD / 16 : 1];
+  int group;  // through a shuffle, which tells the compiler that the whole warp has one value
+  unsigned long long queries;
 
-  static DEVICE void start_scores(float (&scores)[KEYS / 8][4], const T* queries, const T* keys) {
-    const unsigned long long q = describe(queries + threadIdx.x / 128 * 64 * 64), k = describe(keys);
-    begin(scores);
-    UNROLL for (int dim = 0; dim < D; dim += 16) {
-      GroupMma<T>::of_tiles(scores, q + tile_offset<ROWS>(0, dim) / 8, k + tile_offset<KEYS>(0, dim) / 8, dim > 0);
-    }
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  DEVICE explicit Products(const T* tile)
+      : group(__shfl_sync(ALL_LANES, threadIdx.x / 128, 0)), queries(describe(tile + group * 64 * 64)) {
+    UNROLL for (int dim = 0; dim < HELD; dim += 16) held[dim / 16] = load_queries<ROWS>(tile, dim);
+    if (group == GROUPS - 1) pass_turn();
   }
 
-  static DEVICE void finish_scores(float (&scores)[KEYS / 8][4]) { finish(scores); }
+  // After writing to a tile: the tensor cores do not see ordinary stores without it.
+  static DEVICE void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-  static DEVICE void add_values(float (&output)[D / 8][4], const float (&weights)[KEYS / 8][4], const T* values) {
-    uint4 w[KEYS / 16];
-    UNROLL for (int j = 0; j < KEYS / 16; j++) {
-      w[j] = pack_weights<T>(weights[2 * j], weights[2 * j + 1]);
-      asm volatile("" : "+r"(w[j].x), "+r"(w[j].y), "+r"(w[j].z), "+r"(w[j].w));
-    }
-    const unsigned long long v = describe(values);
-    begin(output);
-    UNROLL for (int j = 0; j < KEYS / 16; j++) {
-      UNROLL for (int dim = 0; dim < D; dim += 64) {
-        GroupMma<T>::add(output + dim / 8, w[j], v + tile_offset<KEYS>(16 * j, dim) / 8);
+  // The groups of four warps start their products in turn, so that one's softmax falls beside
+  // another's products. Barriers 0 and 1 are taken.
+  DEVICE void take_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(2 + group) : "memory"); }
+  DEVICE void pass_turn() const { asm volatile("bar.arrive %0, 256;" ::"r"(2 + (group + 1) % GROUPS) : "memory"); }
+
+  DEVICE void start_scores(float (&scores)[KEYS / 8][4], const T* keys) const {
+    const unsigned long long k = describe(keys);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    UNROLL for (int dim = 0; dim < D; dim += 16) {
+      const unsigned long long b = moved(k, tile_offset<KEYS>(0, dim));
+      if (dim < HELD) {
+        GroupMma<T, KEYS>::add(scores, held[dim / 16], b, dim > 0);
+      } else {
+        GroupMma<T, KEYS>::add(scores, moved(queries, tile_offset<ROWS>(0, dim)), b, dim > 0);
       }
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-    finish(output);
   }
 
-  // The address in units of 16 bytes, 1,024 bytes from eight rows to the next, and the swizzle.
-  static DEVICE unsigned long long describe(const T* tile) {
-    constexpr unsigned long long EIGHT_ROWS = 1024 / 16;
-    return (__cvta_generic_to_shared(tile) & 0x3ffff) / 16 | EIGHT_ROWS << 16 | EIGHT_ROWS << 32 | 1ULL << 62;
-  }
-
-  // The compiler must not touch a product's registers between these two.
-  template <int N>
-  static DEVICE void begin(float (&c)[N][4]) {
-    UNROLL for (int i = 0; i < N; i++) asm volatile("" : PIECE(c, i));
+  static DEVICE void start_values(float (&output)[D / 8][4], uint4 (&weights)[KEYS / 16], const T* values) {
+    const unsigned long long v = describe(values);
+    UNROLL for (uint4& w : weights) asm volatile("" : "+r"(w.x), "+r"(w.y), "+r"(w.z), "+r"(w.w));
+    pin(output);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    UNROLL for (int j = 0; j < KEYS / 16; j++) {
+      UNROLL for (int dim = 0; dim < D; dim += WIDTH) {
+        GroupMma<T, WIDTH>::template add<1>(output + dim / 8, weights[j], moved(v, tile_offset<KEYS>(16 * j, dim)), true);
+      }
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
 
-  template <int N>
+  // Waits for the product into c, after which LATER others were started.
+  template <int LATER, int N>
   static DEVICE void finish(float (&c)[N][4]) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");
+    pin(c);
+  }
+
+  // Keeps the compiler from moving any use of c past this point.
+  template <int N>
+  static DEVICE void pin(float (&c)[N][4]) {
     UNROLL for (int i = 0; i < N; i++) asm volatile("" : PIECE(c, i));
+  }
+
+  // In units of 16 bytes: the address, and the steps to the next 64 dims and the next eight rows.
+  // Then the swizzle.
+  static DEVICE unsigned long long describe(const T* tile) {
+    const unsigned address = unsigned(__cvta_generic_to_shared(tile)) / 16;
+    return address + (KEYS * 8 << 16) | 64ULL << 32 | 1ULL << 62;
+  }
+
+  // The address never carries, so only its word is added to.
+  static DEVICE unsigned long long moved(unsigned long long descriptor, int elements) {
+    return descriptor >> 32 << 32 | unsigned(descriptor) + elements / 8;
   }
 };

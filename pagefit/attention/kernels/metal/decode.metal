@@ -3,8 +3,10 @@
 //   queries        [queries, heads, D] T, any strides
 //   keys, values   [pages, kv_heads, page_tokens, D] T, any strides; if BITS, quantised pages
 //   receipt        never read: it orders this kernel after the write of the pages
-//   outputs        [queries, heads, splits, D] float, left unwritten for an empty split
-//   maxima, sums   [queries, heads, splits] float
+//   sinks          [heads] float, minus infinity for none; read only if FINAL
+//   outputs        [queries, heads, splits, D] float, left unwritten for an empty split; or, if
+//                  FINAL, the attention itself in T, for which there must be one split
+//   maxima, sums   [queries, heads, splits] float, written unless FINAL
 //   grid           (kv_heads * row tiles, splits, spans) threadgroups of four SIMD groups
 //
 // A row is one query of one head. A threadgroup takes eight rows that share a KV head, and its
@@ -34,7 +36,7 @@ METAL_FUNC float max_of_four(const threadgroup float* x) {
   return max(max(x[0], x[1]), max(x[2], x[3]));
 }
 
-// entry decode_fp32partials_split(queries, keys, values, receipt, table, settings, mask) -> (outputs, maxima, sums)
+// entry decode_fp32partials_split(queries, keys, values, receipt, table, settings, mask, sinks) -> (outputs, maxima, sums)
 
 constexpr int GROUPS = 4, ROWS = 8, TILE_KEYS = 8;
 threadgroup float stage[D * ROWS];  // [dim][row]
@@ -59,7 +61,7 @@ const int64_t own_query = span.query_row + (first_row + own_row) / group;
 const int own_head = kv_head * group + (first_row + own_row) % group;
 const int64_t at = (own_query * heads + own_head) * splits + place.y;
 
-if (first_row >= rows || begin >= span.key_end) {
+if (first_row >= rows || (!FINAL && begin >= span.key_end)) {
   if (owns_row && own_dim == 0) {
     maxima[at] = LOWEST;
     sums[at] = 0.0f;
@@ -147,16 +149,18 @@ for (int turn = 0; turn < GROUPS; turn++) {
 }
 
 if (owns_row) {
-  for (int dim = own_dim; dim < D; dim += 16) {
-    outputs[at * D + dim] = stage[dim * ROWS + own_row];
+  const float largest = max_of_four(group_maxima + own_row * GROUPS);
+  float total = 0.0f, divisor = 1.0f;
+  for (int i = own_row * GROUPS; i < (own_row + 1) * GROUPS; i++) {
+    total += group_sums[i] * metal::fast::exp(group_maxima[i] - largest);
   }
-  if (own_dim == 0) {
-    const float largest = max_of_four(group_maxima + own_row * GROUPS);
-    float total = 0.0f;
-    for (int i = own_row * GROUPS; i < (own_row + 1) * GROUPS; i++) {
-      total += group_sums[i] * metal::fast::exp(group_maxima[i] - largest);
-    }
+  if (FINAL) {
+    divisor = total == 0.0f ? 1.0f : total + metal::fast::exp(sinks[own_head * sinks_strides[0]] - largest);
+  } else if (own_dim == 0) {
     maxima[at] = largest;
     sums[at] = total;
+  }
+  for (int dim = own_dim; dim < D; dim += 16) {
+    outputs[at * D + dim] = static_cast<O>(stage[dim * ROWS + own_row] / divisor);
   }
 }

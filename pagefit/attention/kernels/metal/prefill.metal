@@ -1,9 +1,10 @@
-// Fused prefill: an online softmax over tiles of keys, on SIMD-group matrices.
+// Fused prefill: a softmax over tiles of keys, on SIMD-group matrices.
 //
 //   queries        [queries, heads, D] T, any strides
 //   keys, values   [pages, kv_heads, page_tokens, D] T, any strides; if BITS, quantised pages
 //   receipt        never read: it orders this kernel after the write of the pages
 //   sinks          [heads] float, minus infinity for none; read only if FINAL
+//   shifts         [queries, heads] float: the fixed m, or LOWEST for none; read only if FIXED
 //   outputs        [queries, heads, splits, D] O: attention if FINAL, or else FP32 partials
 //   maxima, sums   [queries, heads, splits] float, written unless FINAL
 //   grid           (kv_heads * row tiles, splits, spans) threadgroups of four SIMD groups
@@ -35,7 +36,7 @@ METAL_FUNC void stage(threadgroup T* target, int row_stride, int dim_stride, Loa
   }
 }
 
-// entry prefill_fused(queries, keys, values, receipt, table, settings, mask, sinks) -> (outputs, maxima, sums)
+// entry prefill_fused(queries, keys, values, receipt, table, settings, mask, sinks, shifts) -> (outputs, maxima, sums)
 
 constexpr int PADDING = 8;  // after each row of a tile, which spreads the rows over the banks
 constexpr int DIMS_STRIDE = D + PADDING, KEYS_STRIDE = KEYS + PADDING;
@@ -78,7 +79,11 @@ if (BITS > 0) {
 
 const auto key_pages = head_pages<D, BITS>(keys, keys_strides, kv_head);
 const auto value_pages = head_pages<D, BITS>(values, values_strides, kv_head);
-float maximum = LOWEST, sum = 0.0f;
+
+// If all of a SIMD group's rows have a fixed m, it stands for their maxima and never moves.
+const float shift = FIXED && row < rows ? shifts[int64_t(span.query_row + query) * heads + head] : 0.0f;
+const bool is_fixed = FIXED && simd_min(shift) > LOWEST;
+float maximum = is_fixed ? shift * 0.6931471805599453f : LOWEST, sum = 0.0f;
 float2 output[D / 8];
 UNROLL for (int d = 0; d < D / 8; d++) {
   output[d] = float2(0.0f);
@@ -86,6 +91,9 @@ UNROLL for (int d = 0; d < D / 8; d++) {
 
 for (int position = begin; position < end; position += KEYS) {
   const Run run = find_run(table, span, BITS > 0 ? PAGE_TOKENS : keys_shape[2], position, end);
+  if (run.count == 0) {
+    continue;  // an absent page, for the whole threadgroup
+  }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   stage<T, KEYS, D>(tile, 1, KEYS_STRIDE, key_pages, run, own);
   threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -104,32 +112,47 @@ for (int position = begin; position < end; position += KEYS) {
   threadgroup_barrier(mem_flags::mem_threadgroup);
   stage<T, KEYS, D>(tile, DIMS_STRIDE, 1, value_pages, run, own);
 
-  float raised = maximum;
+  // Most tiles are whole, and seen whole by every row.
+  const bool all_seen = !MASKED && scoring.softcap == 0.0f && run.count >= KEYS &&
+                        last_query - position <= scoring.behind &&
+                        position + KEYS - 1 - first_query <= scoring.ahead;
   UNROLL for (int i = 0; i < KEYS / 4; i++) {
     const int column = i / 2 * 8 + n + i % 2, key = position + column;
     float score = HIDDEN;
-    if (column < run.count && row < rows) {
+    if (all_seen) {
+      score = scores[i / 2][i % 2] * scoring.scale;
+    } else if (column < run.count && row < rows) {
       score = to_score(scoring, scores[i / 2][i % 2], span.query_position + query - key);
       if (MASKED) {
         score = masked(score, mask[mask_index(mask_strides, place.z, head, query, key)]);
       }
     }
     scores[i / 2][i % 2] = score;
-    raised = max(raised, score);
   }
-  raised = max(raised, simd_shuffle_xor(raised, ushort(1)));
-  raised = max(raised, simd_shuffle_xor(raised, ushort(8)));
-  const float decay = metal::fast::exp(maximum - raised);
-  maximum = raised;
-  sum *= decay;
+  if (!is_fixed) {
+    float raised = maximum;
+    UNROLL for (int j = 0; j < KEYS / 8; j++) {
+      raised = max(raised, max(scores[j][0], scores[j][1]));
+    }
+    // Far into a sequence a tile seldom holds a new maximum.
+    if (simd_any(raised > maximum)) {
+      raised = max(raised, simd_shuffle_xor(raised, ushort(1)));
+      raised = max(raised, simd_shuffle_xor(raised, ushort(8)));
+      const float decay = metal::fast::exp(maximum - raised);
+      maximum = raised;
+      sum *= decay;
+      UNROLL for (int d = 0; d < D / 8; d++) {
+        output[d] *= decay;
+      }
+    }
+  }
   UNROLL for (int j = 0; j < KEYS / 8; j++) {
-    scores[j] = float2(metal::fast::exp(scores[j][0] - raised), metal::fast::exp(scores[j][1] - raised));
+    scores[j] = float2(metal::fast::exp(scores[j][0] - maximum), metal::fast::exp(scores[j][1] - maximum));
     sum += scores[j][0] + scores[j][1];
   }
 
   threadgroup_barrier(mem_flags::mem_threadgroup);
   UNROLL for (int d = 0; d < D / 8; d++) {
-    output[d] *= decay;
     UNROLL for (int j = 0; j < KEYS / 8; j++) {
       output[d] = multiply_add(scores[j], read_pair(tile + (8 * j + m) * DIMS_STRIDE + 8 * d + n), output[d]);
     }
@@ -141,9 +164,14 @@ sum += simd_shuffle_xor(sum, ushort(8));
 if (row < rows) {
   const int64_t at = (int64_t(span.query_row + query) * heads + head) * splits + place.y;
   float factor = 1.0f;
+  if (is_fixed) {  // m is not the row's maximum, so the row is normalised
+    factor = sum > 0.0f ? 1.0f / sum : 0.0f;
+    maximum = sum > 0.0f ? maximum + metal::precise::log(sum) : LOWEST;
+    sum = sum > 0.0f ? 1.0f : 0.0f;
+  }
   if (FINAL) {
     const float sink = sinks[head * sinks_strides[0]];
-    factor = sum == 0.0f ? 0.0f : 1.0f / (sum + metal::fast::exp(sink - maximum));
+    factor = sum == 0.0f ? 0.0f : factor / (sum + metal::fast::exp(sink - maximum));
   } else if (n == 0) {
     maxima[at] = maximum;
     sums[at] = sum;

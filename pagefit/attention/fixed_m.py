@@ -1,0 +1,135 @@
+"""The fixed-m softmax: where scores are provably bounded, a constant does the maximum's job.
+
+In log2 units, a score lies within B of the query's product with the centre of the keys. Weights
+are `2 ** (score - m)` with `m = product + ceil(B) - C(N)`, so none is above `2 ** C(N)`.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from pagefit.attention import bounds
+from pagefit.attention.batch import Batch
+from pagefit.attention.bounds import Bounds
+from pagefit.attention.merge import LOWEST, Partials
+from pagefit.attention.policy import Gpu
+from pagefit.attention.pool import PagedKV
+from pagefit.attention.scoring import Scoring
+
+GATE_QUERIES = 64
+MOST_VALUE = 256
+_LEAST_EXPONENT, _MOST_EXPONENT, _PRECISION_BITS = -126, 127, 24  # of FP32
+# Rounding can move a score by this share of the product of its two norms, at 256 dims. It counts
+# when the centre is far larger than the keys' distance from it.
+_ROUNDING = 2.0**-14
+_LOG2_E = 1 / math.log(2)
+
+Weigh = Callable[[mx.array], mx.array]
+"""From weights, `[heads, queries, keys]`, to their sums of values, `[heads, queries, 1, D]`."""
+
+
+class Shifts(NamedTuple):
+    """Each is `[queries, heads]`. The first two mean nothing where the gate is closed."""
+
+    centres: mx.array  # the score of the centre, in natural units
+    lifts: mx.array  # C(N) - ceil(B)
+    passed: mx.array
+
+    def of(self, rows: slice) -> "Shifts":
+        return Shifts(*(array[rows] for array in self))
+
+    def for_kernel(self) -> mx.array:
+        return mx.contiguous(mx.where(self.passed, self.centres * _LOG2_E - self.lifts, LOWEST))
+
+
+def ceiling(key_count: int) -> int:
+    """C(N): N weights of `2 ** C`, times the largest value, fill half of FP32's range."""
+    return _MOST_EXPONENT - _bits(MOST_VALUE) - _bits(key_count)
+
+
+def room(key_count: int) -> int:
+    """How far below `2 ** C(N)` a row's largest weight may be. All N others can then be flushed
+    to zero, and less is lost than by rounding the sum."""
+    return ceiling(key_count) - (_LEAST_EXPONENT + _PRECISION_BITS + _bits(key_count))
+
+
+def applies(dtype: mx.Dtype, kv: PagedKV, scoring: Scoring) -> bool:
+    """Whether the gate could open at all."""
+    unbounded = scoring.mask is not None and scoring.mask.dtype != mx.bool_
+    plain = scoring.sinks is None and scoring.softcap is None and kv.quantiser is None
+    return dtype in (mx.bfloat16, mx.float32) and plain and not unbounded
+
+
+def shifts(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, gpu: Gpu | None) -> Shifts:
+    """Measure each span, on that GPU's kernel or in MLX operations, and put it to the gate."""
+    found = [
+        gate(bounds.measure(q[b.rows], kv, b.batch, scoring, gpu), scoring.scale, scoring.agree)
+        for b in batch.blocks(batch.query_count)
+    ]
+    return Shifts(*(mx.stop_gradient(mx.concatenate(list(x))) for x in zip(*found, strict=True)))
+
+
+def gate(
+    known: Bounds, scale: float, agree: Callable[[mx.array], mx.array] | None = None
+) -> Shifts:
+    """A verdict for each head and block of queries. Every comparison is false for NaN."""
+    queries, heads = known.query_norms.shape
+    spread = mx.ceil(score_bounds(known, scale))
+    # A row that sees the keys of a mean has a score no lower than the mean's.
+    depth = spread if known.anchored else 2 * spread
+    if known.value_peaks is None:
+        passed = mx.zeros(spread.shape, mx.bool_)
+    else:  # a weight times a small value must not be flushed either
+        peaks = known.value_peaks[:, None]
+        allowed = room(known.key_count) + mx.minimum(mx.log2(peaks), 0)
+        passed = (depth <= allowed) & (peaks <= MOST_VALUE)
+    if agree:
+        passed = agree(passed.reshape(-1, heads).astype(mx.int32)) > 0
+
+    def by_row(by_block: mx.array) -> mx.array:
+        return mx.repeat(by_block.reshape(-1, heads), GATE_QUERIES, 0)[:queries]
+
+    lifts = ceiling(known.key_count) - spread
+    return Shifts(known.centre_products * scale, by_row(lifts), by_row(passed))
+
+
+def score_bounds(known: Bounds, scale: float) -> mx.array:
+    """B, as `[blocks, kv_heads, heads of a group]`."""
+    queries, heads = known.query_norms.shape
+    rows = known.query_norms
+    if spare := -queries % GATE_QUERIES:
+        rows = mx.pad(rows, [(0, spare), (0, 0)])
+    longest = rows.reshape(-1, GATE_QUERIES, known.kv_heads, heads // known.kv_heads).max(1)
+    norms = longest, known.key_norms, known.centre_norms
+    query, key, centre = map(mx.sqrt, norms) if known.squared else norms
+    return query * ((key + _ROUNDING * centre) * (abs(scale) * _LOG2_E))[:, None]
+
+
+def softener(shifts: Shifts) -> Callable[[mx.array, Weigh], Partials]:
+    """In place of `tiled.online`, for these rows. Those that did not pass keep their maxima."""
+    centres, lifts, passed = (array.T[..., None] for array in shifts)
+    lifts, all_passed = mx.where(passed, lifts, 0), False
+    with suppress(ValueError):  # under mx.compile or mx.vmap, nothing can be evaluated yet
+        all_passed = bool(passed.all())
+
+    def soften(scores: mx.array, weigh: Weigh) -> Partials:
+        origins = centres
+        if not all_passed:
+            origins = mx.where(passed, centres, mx.maximum(scores.max(-1, keepdims=True), LOWEST))
+        # Adding the lift to the exponent would round away bits that float32 outputs show, and
+        # without it only the root of a weight is sure to be in range.
+        weights = mx.square(mx.exp((scores - origins) / 2) * 2 ** (lifts / 2))
+        sums = weights.sum(-1, keepdims=True)
+        # m is not the row's maximum, so sums are brought near one, and by a power of two.
+        bits = mx.stop_gradient(mx.where(sums > 0, mx.floor(mx.log2(sums)), 0))
+        maxima = mx.where(sums > 0, origins + (bits - lifts) / _LOG2_E, LOWEST)
+        return Partials(weigh(weights) * 2 ** -bits[..., None], maxima, sums * 2**-bits)
+
+    return soften
+
+
+def _bits(count: int) -> int:
+    return (max(count, 1) - 1).bit_length()
