@@ -2,7 +2,7 @@
 
 from pagefit.backend import prepare
 
-prepare()
+prepare(for_peer=True)
 
 from pagefit.commands.race.peer import stock_model
 

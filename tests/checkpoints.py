@@ -58,6 +58,8 @@ FAMILIES = {
         "rope_local_base_freq": 300.0,
     },
 }
+KERNEL_SIZES = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+"""The smallest heads that the kernels take."""
 
 
 def write_checkpoint(folder, family="llama", *, stored_as=mx.float32, **overrides):

@@ -54,3 +54,12 @@ def plant(monkeypatch):
 
     yield plant
     kernels.build.cache_clear()
+
+
+@pytest.fixture
+def engine_kernels(kernel_gpu):
+    """The emulator needs its inputs' values, so in an engine the padded layers run uncompiled."""
+    if not REAL_GPU:
+        mx.disable_compile()
+    yield
+    mx.enable_compile()

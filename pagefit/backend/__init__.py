@@ -9,8 +9,12 @@ from pagefit.errors import StartupError
 
 
 @functools.cache
-def prepare() -> None:
+def prepare(*, for_peer: bool = False) -> None:
     """Load MLX with the libraries and switches it should run on, or say how to install it."""
+    if installation.has_cuda() and not for_peer:
+        # MLX ends a CUDA graph by the size of its inputs, and every layer has a whole pool as one.
+        os.environ.setdefault("MLX_MAX_MB_PER_BUFFER", "1000000")
+        os.environ.setdefault("MLX_MAX_OPS_PER_BUFFER", "60")
     # On CUDA, MLX raises once it has seen a few hundred distinct shapes, as any server soon does.
     # The other back ends do not read this.
     os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")

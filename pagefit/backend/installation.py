@@ -13,6 +13,10 @@ def is_installed(distribution: str) -> bool:
     return any(metadata.distributions(name=distribution))
 
 
+def has_cuda() -> bool:
+    return any(is_installed(name) for name in _BACK_ENDS if "cuda" in name)
+
+
 def pip_install(requirement: str) -> str:
     """A command that installs into this very interpreter, whichever `pip` is on the PATH."""
     return shlex.join([sys.executable, "-m", "pip", "install", requirement])

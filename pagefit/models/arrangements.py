@@ -15,6 +15,14 @@ def arrangements(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
         yield from _with_fewer_system_turns(single)
 
 
+def with_a_user_first(messages: Sequence[Message]) -> Sequence[Message]:
+    """Llama's template puts the tools in the first turn, and shows it as the user's in any case."""
+    at = next((i for i, m in enumerate(messages) if m.role != "system"), None)
+    if at is None or messages[at].role == "user":
+        return messages
+    return [*messages[:at], Message("user", ""), *messages[at:]]
+
+
 def results_in_order(messages: Sequence[Message]) -> list[Message]:
     """Templates show no ids, so order is all that pairs a result with its call."""
     ordered = []

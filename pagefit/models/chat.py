@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, Literal, get_args
 
 from pagefit.errors import StartupError
-from pagefit.models.arrangements import arrangements, results_in_order
+from pagefit.models.arrangements import arrangements, results_in_order, with_a_user_first
 from pagefit.models.conversation import Conversation, Effort, Message, Tool, ToolCall
 from pagefit.models.reply import END_THINK, THINK, ReplyForm
 from pagefit.models.tokenizer import Tokenizer
@@ -137,7 +137,7 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Sequence[Tool], arguments: Arguments
     ) -> str:
         rejections = []
-        for arrangement in arrangements(messages):
+        for arrangement in arrangements(with_a_user_first(messages) if tools else messages):
             try:
                 self._check_nothing_is_dropped(arrangement, tools, arguments)
                 return self._apply(arrangement, tools, arguments)

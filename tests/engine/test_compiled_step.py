@@ -7,13 +7,12 @@ import pytest
 from pagefit.attention import padded
 from pagefit.attention.upload import Download, close_boxes, open_boxes, upload
 from pagefit.engine import runner
-from tests.checkpoints import write_checkpoint
+from tests.checkpoints import KERNEL_SIZES, write_checkpoint
 from tests.engine.driver import generate, running_engine
 from tests.engine.test_engine import prompt
 from tests.engine.test_long_context import assert_same, scored
 from tests.gpus import REAL_GPU
 
-SIZES = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
 # The smallest for which MLX has a kernel of the delta rule on every GPU.
 DELTA = {
     "linear_num_key_heads": 16,
@@ -22,15 +21,6 @@ DELTA = {
     "linear_value_head_dim": 128,
     "num_hidden_layers": 2,
 }
-
-
-@pytest.fixture
-def kernels(kernel_gpu):
-    """The emulator needs its inputs' values, so there the padded layers run uncompiled."""
-    if not REAL_GPU:
-        mx.disable_compile()
-    yield
-    mx.enable_compile()
 
 
 def test_shapes_are_few_and_never_much_too_large():
@@ -46,8 +36,12 @@ def test_shapes_are_few_and_never_much_too_large():
         pytest.param("qwen3_moe", 8, marks=pytest.mark.gpu),
     ],
 )
-def test_padded_steps_give_what_plain_ones_do(kernels, tmp_path, monkeypatch, caplog, family, bits):
-    model = write_checkpoint(tmp_path, family, **SIZES, **(DELTA if family == "qwen3_5" else {}))
+def test_padded_steps_give_what_plain_ones_do(
+    engine_kernels, tmp_path, monkeypatch, caplog, family, bits
+):
+    model = write_checkpoint(
+        tmp_path, family, **KERNEL_SIZES, **(DELTA if family == "qwen3_5" else {})
+    )
     requests = [scored(prompt(n), 6 + i) for i, n in enumerate((1, 3, 30, 60, 9))]
     rows, run = set(), padded.PaddedStep.run
 

@@ -3,12 +3,13 @@
 import random
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import pytest
 from safetensors import safe_open
 
-from pagefit.engine.disk import folder
+from pagefit.engine.disk import folder, loop
 from pagefit.engine.request import Finished
 from tests.checkpoints import write_checkpoint
 from tests.engine.driver import Replies, generate, greedy, running_engine
@@ -145,7 +146,7 @@ def test_a_disk_that_does_not_keep_up_costs_only_misses(dense, tmp_path, monkeyp
             assert generate(engine, greedy(prompt(1000, seed), 1)).endings == [Finished("length")]
         stats = engine.stats()
         go_on.set()
-    assert stats.disk_lost_pages > 0
+    assert 0 < stats.disk_lost_pages <= 6 * 31
     assert fault == "full" or 0 < stats.disk_queued_bytes <= engine.capacity.staging.write_bytes
 
 
@@ -172,3 +173,32 @@ def test_a_crowd_that_comes_and_goes_is_answered_as_each_would_be_alone(tmp_path
                     sent.pop(0)[0].ticket.cancel()
             wait_until_idle(engine)
     assert hits > 10
+
+
+def test_a_damaged_file_leaves_the_hit_before_it(dense, tmp_path):
+    after_a_start(dense, tmp_path, scored(REQUEST.prompt[:100], 1))
+    sound = set(entries(tmp_path))
+    cold = after_a_start(dense, tmp_path)
+    flip_a_bit(*set(entries(tmp_path)) - sound)
+    again = after_a_start(dense, tmp_path)
+    assert cached(again) == 96
+    assert_same(again, cold)
+
+
+def test_a_full_folder_keeps_the_start_that_all_prompts_share(dense, tmp_path):
+    requests = [greedy([*prompt(320), *prompt(330, seed)], 1) for seed in range(1, 8)]
+    after_a_start(dense, tmp_path, greedy(prompt(320), 2))
+    with running_engine(dense, spill_dir=tmp_path, spill_limit=700_000) as engine:
+        for request in requests:
+            generate(engine, request)
+    assert cached(after_a_start(dense, tmp_path, requests[0])) >= 320
+
+
+def test_a_slow_disk_does_not_hold_up_the_exit(dense, tmp_path, monkeypatch):
+    parts = []
+    monkeypatch.setattr(loop, "_SAVING_AT_EXIT_S", 0.1)
+    monkeypatch.setattr(folder, "_WRITTEN_AT_ONCE_BYTES", 1000)
+    monkeypatch.setattr(folder, "write_all", lambda *_: parts.append(time.sleep(0.05)))
+    after_a_start(dense, tmp_path)
+    assert 0 < len(parts) < 50  # of a hundred
+    assert [path.name for path in tmp_path.iterdir()] == ["pagefit.lock"]

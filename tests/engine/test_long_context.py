@@ -10,9 +10,10 @@ import pytest
 
 from pagefit.engine.disk import entry, folder
 from pagefit.engine.request import ContextTooLong, Failed, Finished, InvalidRequest
+from pagefit.engine.runner import Draw, Runner
 from pagefit.errors import StartupError
 from pagefit.sizes import MIB
-from tests.checkpoints import FAMILIES, write_checkpoint
+from tests.checkpoints import FAMILIES, KERNEL_SIZES, write_checkpoint
 from tests.engine.driver import Replies, generate, greedy, running_engine
 from tests.engine.test_budget import DTYPE, held_to, smallest_budget
 from tests.engine.test_engine import prompt
@@ -237,3 +238,51 @@ def test_a_folder_that_cannot_be_made_stops_start_up(dense, tmp_path):
         starting,
     ):
         pass
+
+
+def test_the_longest_context_is_served_after_another_that_shares_a_little_of_it(dense, tmp_path):
+    options = {"long_context": True, "kv_cache_tokens": 512, "spill_limit": 800_000}
+    with running_engine(dense, spill_dir=tmp_path, **options) as engine:
+        first = prompt(engine.max_context - 2)
+        for tokens in (first, [*first[:40], *prompt(len(first) - 40, seed=1)]):
+            assert generate(engine, greedy(tokens, 1)).endings == [Finished("length")]
+
+
+def test_a_small_limit_matters_only_if_the_context_would_spill(dense, tmp_path):
+    options = {"spill_dir": tmp_path, "spill_limit": 100_000, "max_context": 2000}
+    with running_engine(dense, long_context=True, **options) as engine:
+        assert engine.max_context == 2000
+    with (
+        pytest.raises(StartupError, match="on disk"),
+        running_engine(dense, **options, **SMALL_POOL),
+    ):
+        pass
+
+
+def test_anothers_failed_step_in_flight_leaves_a_long_request_alone(dense, tmp_path, monkeypatch):
+    read = Draw.read
+
+    def read_or_fail(draw):
+        if any(sequence.prompt_tokens == 7 for sequence in draw.sequences):
+            raise RuntimeError("planted")
+        return read(draw)
+
+    monkeypatch.setattr(Runner, "overlaps", True)
+    monkeypatch.setattr(Draw, "read", read_or_fail)
+    with running_engine(dense, spill_dir=tmp_path, **SMALL_POOL) as engine:
+        long = Replies(engine, [greedy(prompt(300), 30)])
+        for _ in range(10_000):
+            assert "planted" in generate(engine, greedy(prompt(7), 1)).endings[0].message
+            if long.ended():
+                break
+        assert long.endings == [Finished("length")]
+
+
+def test_spilled_pages_go_through_the_kernels(engine_kernels, tmp_path):
+    model, request = write_checkpoint(tmp_path / "model", **KERNEL_SIZES), scored(prompt(170), 3)
+    options = {"dtype": "float16", "prefill_route": "fused", "prefill_step_size": 32}
+    with running_engine(
+        model, long_context=True, kv_cache_tokens=64, spill_dir=tmp_path, **options
+    ) as engine:
+        assert_same(generate(engine, request), *unbounded(model, request, **options), 0.01)
+        assert engine.stats().disk_streamed_bytes

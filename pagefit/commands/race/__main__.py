@@ -7,7 +7,7 @@ from pagefit.backend import prepare
 from pagefit.commands.race.load import Load
 
 if __name__ == "__main__":
-    prepare()
+    prepare(for_peer=True)
     from pagefit.commands.race import peer
 
     name, random_weights, load = json.loads(sys.argv[1])

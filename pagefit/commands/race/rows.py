@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from pagefit.backend.installation import is_installed
+from pagefit.backend.installation import has_cuda
 from pagefit.commands.race import client
 from pagefit.commands.race.load import Load, Times, decode_rate, prompt, step_s
 from pagefit.sizes import format_size
@@ -26,8 +26,7 @@ def run(model: str, random_weights: bool, memory_budget: str | None, load: Load)
     with client.server(*flags) as url:
         ours = measure(url, load)
     # Which of the two is faster depends on the row and the host.
-    has_cuda = is_installed("mlx-cuda-13") or is_installed("mlx-cuda-12")
-    settings = [{"MLX_USE_CUDA_GRAPHS": on} for on in "10"] if has_cuda else [{}]
+    settings = [{"MLX_USE_CUDA_GRAPHS": on} for on in "10"] if has_cuda() else [{}]
     question = json.dumps([model, random_weights, asdict(load)])
     peers = [client.run_module(__package__, question, env=os.environ | own) for own in settings]
     best = {name: (max if name == "rate" else min)(p[name] for p in peers) for name in peers[0]}

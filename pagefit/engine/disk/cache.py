@@ -1,5 +1,6 @@
 """A prefix cache that writes what it evicts to disk, and reads it back for a later prompt."""
 
+import sys
 import time
 from collections.abc import Iterator
 from collections.abc import Sequence as Items
@@ -17,6 +18,8 @@ from pagefit.engine.sequence import Sequence
 
 # An evicted page takes the next ones to go with it, so that files are not tiny.
 _PAGES_EVICTED_TOGETHER = 1024 // PAGE_TOKENS
+# Files are verified whole. At more than this for each page of use, computing may well be quicker.
+_MOST_VERIFIED = 32
 
 
 @dataclass
@@ -43,6 +46,7 @@ class DiskCache(PrefixCache):
             sequence.loading = False
             if fetch.load.failed:  # the folder has forgotten the culprit, so look again
                 sequence.rewind()
+                self._start(sequence, fetch.path, self.tree.longest_hit(fetch.path))
             else:
                 self._publish_loaded(sequence, fetch)
                 self._store.touch(fetch.load.entries)
@@ -69,14 +73,15 @@ class DiskCache(PrefixCache):
         """Write what is cached of these tokens, or else everything. Yields to wait for the disk."""
         writer, now = self._store.writer, time.time_ns()
         branches = self.tree.branches() if tokens is None else [self.tree.find(tokens)]
-        for branch in branches:
+        for branch in filter(None, branches):
+            self._touch_up_to(branch[-1])
             for group in range(len(self._groups)):
                 at = 0
                 while at < len(branch):
                     if not self._is_unsaved(branch[at], group):
                         at += 1
                     elif room := writer.room(group):
-                        nodes = self._unsaved(branch[at : at + room], group)
+                        nodes = [branch[at], *self._unsaved(branch[at + 1 : at + room], group)]
                         writer.write(*_run(nodes, group), now, pin=False)
                         at += len(nodes)
                     else:
@@ -101,6 +106,9 @@ class DiskCache(PrefixCache):
             {i: p for i in range(first_needed(group, depth), depth) if (p := found.get((index, i)))}
             for index, group in enumerate(self._groups)
         ]
+        wanted = [entry for own in places for entry, _ in own.values()]
+        if sum(len(entry.run.digests) for entry in set(wanted)) > _MOST_VERIFIED * len(wanted):
+            return super()._start(sequence, path, hit)
         self._adopt(sequence, path[:depth])
         self._fetches[sequence], sequence.loading = _Fetch(path[:depth], places), True
         return None
@@ -117,7 +125,14 @@ class DiskCache(PrefixCache):
         for group in list(node.kept) if with_it else [evicted_group]:
             most = 1 if self._groups[group].recurrent else _PAGES_EVICTED_TOGETHER
             if nodes := self._unsaved(node.upwards(most), group)[::-1]:
+                self._touch_up_to(nodes[0])
                 self._store.writer.offer(*_run(nodes, group), time.time_ns())
+
+    def _touch_up_to(self, node: Node) -> None:
+        """Or a prefix that stays in the pool would be deleted for the sake of what follows it."""
+        find, groups = self._store.folder.find, [i for i, g in enumerate(self._groups) if g.spills]
+        places = (find(group, own.digest) for own in node.upwards(sys.maxsize) for group in groups)
+        self._store.touch({place[0] for place in places if place})
 
     def _unsaved(self, nodes: list[Node], group: int) -> list[Node]:
         """As many of the first as are."""

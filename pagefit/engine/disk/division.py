@@ -29,14 +29,10 @@ class LongDivision(Division):
         self._chunks = [most, *sorted((size for size in sizes if size < most), reverse=True)]
         limit = self._staging(0).limit_bytes
         self._longest = most_that_fit(self._context, lambda n: disk_bytes(footprint, n) <= limit)
-        if options.max_context and self._longest < self._context:
-            needed = format_size(disk_bytes(footprint, self._context), round_up=True)
-            raise StartupError(
-                f"--max-context {self._context} needs {needed} on disk, but --spill-limit is "
-                f"{format_size(limit)}."
-            )
 
     def divide(self, budget_bytes: int) -> Capacity:
+        if self._options.max_context and self._longest < self._context:
+            return self._divide_without_disk(budget_bytes)
         room = budget_bytes - self._weights.total_bytes - self._margin
         spare = room - self._least_room()
         staging, least = self._staging(spare), self._needs(self._staging(0), self._chunks[-1])
@@ -59,6 +55,16 @@ class LongDivision(Division):
             resident_context=rest.max_context,
             long_chunk_tokens=chunk,
             long_pages=pages,
+        )
+
+    def _divide_without_disk(self, budget_bytes: int) -> Capacity:
+        plain = Division(self._footprint, self._weights, self._options, spills=False)
+        if plain.least_tokens >= self._context and plain.smallest_budget() <= budget_bytes:
+            return plain.divide(budget_bytes)
+        needed = format_size(disk_bytes(self._footprint, self._context), round_up=True)
+        raise StartupError(
+            f"--max-context {self._context} needs {needed} on disk, but --spill-limit is "
+            f"{format_size(self._staging(0).limit_bytes)}."
         )
 
     def _least_room(self) -> int:

@@ -32,6 +32,7 @@ from pagefit.engine.disk.entry import (
 from pagefit.sizes import GIB, format_size
 
 _OURS = re.compile(r"pagefit-([0-9a-f]{16})-[0-9a-f]{16}\.(safetensors|partial|lease)")
+_WRITTEN_AT_ONCE_BYTES = 4 << 20
 _BLOCK_BYTES = 4096  # what a file takes beyond its length, its line in a lease included
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class _File:
 class Folder:
     def __init__(self, path: Path, limit_bytes: int, layout: Layout) -> None:
         self.path = path
+        self.is_abandoned = False  # any thread may set it, to cut writes short
         self._limit_bytes = limit_bytes
         self._layout = layout
         self._files: dict[str, _File] = {}
@@ -83,7 +85,11 @@ class Folder:
                 self._add(partial.name, _File(size, used_at_ns))
                 os.truncate(partial, size)  # so that other servers count all of it
             with partial.open("r+b", buffering=0) as file:
-                write_all(file.fileno(), [header, data])
+                write_all(file.fileno(), [header])
+                for at in range(0, len(data), _WRITTEN_AT_ONCE_BYTES):
+                    if self.is_abandoned:
+                        raise OSError(errno.ECANCELED, "the server is stopping")
+                    write_all(file.fileno(), [data[at : at + _WRITTEN_AT_ONCE_BYTES]])
             os.utime(partial, ns=(used_at_ns, used_at_ns))
             with self._locked():
                 partial.rename(final)
@@ -102,8 +108,10 @@ class Folder:
         with self._locked():
             self._pin(entries)
 
-    def unpin(self) -> None:
-        self._pinned.clear()
+    def unpin(self, *, discard: bool = False) -> None:
+        names, self._pinned = self._pinned, set()
+        if discard:
+            self._discard(names)
         os.ftruncate(self._lease, 0)
         os.lseek(self._lease, 0, os.SEEK_SET)
 
@@ -116,10 +124,7 @@ class Folder:
                     os.utime(entry.path, ns=(file.used_at_ns, file.used_at_ns))
 
     def discard(self, entries: Iterable[Entry]) -> None:
-        with self._locked():
-            held = self._leased()
-            for name in {entry.path.name for entry in entries} - held:
-                self._delete(name)
+        self._discard({entry.path.name for entry in entries})
 
     def disown(self, entry: Entry) -> None:
         """Stop finding an entry. Any thread may call this too."""
@@ -153,6 +158,11 @@ class Folder:
             yield
         finally:
             fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+    def _discard(self, names: set[str]) -> None:
+        with self._locked():
+            for name in names - self._leased():
+                self._delete(name)
 
     def _scan(self) -> None:
         """Catch up with what others have done, and tidy what they left when they died."""

@@ -1,13 +1,13 @@
 """From the folder into the pools, a buffer at a time, between steps."""
 
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import takewhile
 
 from pagefit.attention.transfer import HostBuffer, Move
 from pagefit.engine.disk.entry import Entry, Place, stretches
-from pagefit.engine.disk.staging import Lanes, Read, Readers
+from pagefit.engine.disk.staging import READERS, Lanes, Read, Readers
 
 Targets = Mapping[int, Place]
 """By page of one pool, what it is to hold. Neighbours on disk should be neighbours here."""
@@ -27,27 +27,30 @@ class Loader:
         self._lanes = lanes
         self._readers = readers
         self._buffer = buffer
-        self._queue: deque[tuple[Load, Iterator[None]]] = deque()
+        self._work_of: dict[Load, Iterator[None]] = {}
+        self._is_buffer_taken = False
 
     @property
     def busy(self) -> bool:
-        return bool(self._queue)
+        return bool(self._work_of)
 
     def load(self, by_group: Mapping[int, Targets], verify: Iterable[Entry]) -> Load:
         load = Load(by_group, frozenset(verify))
-        self._queue.append((load, self._work(load)))
+        self._work_of[load] = self._work(load)
         return load
 
     def poll(self) -> None:
         """Deliver what has been read, and start the next read."""
-        if self._queue:
-            load, work = self._queue[0]
+        for load, work in list(self._work_of.items()):
             next(work, None)
             if load.done:
-                self._queue.popleft()
+                del self._work_of[load]
 
     def _work(self, load: Load) -> Iterator[None]:
-        if (yield from _finish(load, self._readers.verify(load.entries))):
+        if (yield from self._verify(load)):
+            while self._is_buffer_taken:
+                yield
+            self._is_buffer_taken = True
             for batch in self._batches(load):
                 if not (yield from _finish(load, self._readers.read([b[0] for b in batch]))):
                     break
@@ -55,7 +58,18 @@ class Loader:
                     Move(self._lanes.arrays(read.entry.run.group)[read.lane], pages, offset)
                     for read, pages, offset in batch
                 )
+            self._is_buffer_taken = False
         load.done = True
+
+    def _verify(self, load: Load) -> Generator[None, None, bool]:
+        """In a few chains, so that a long history leaves a reader free for others."""
+        entries, chains = list(load.entries), READERS - 1
+
+        def wanted(own: list[Entry]) -> Iterator[Entry]:
+            return takewhile(lambda _: not load.cancelled, own)
+
+        futures = [self._readers.verify(wanted(entries[at::chains])) for at in range(chains)]
+        return (yield from _finish(load, futures))
 
     def _batches(self, load: Load) -> Iterator[list[tuple[Read, list[int], int]]]:
         """Each fills the buffer: reads, with their pages and their places in it."""

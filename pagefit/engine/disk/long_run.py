@@ -23,6 +23,7 @@ from pagefit.engine.landmarks import Landmarks, Worth
 from pagefit.engine.pages import Kept, PagePool, first_visible_page
 from pagefit.engine.prefix_tree import deepest_start, extend_digests, first_needed
 from pagefit.engine.sequence import Chunk, Sequence
+from pagefit.errors import RequestFault
 
 T = TypeVar("T")
 
@@ -50,14 +51,20 @@ class LongRun:
 
     def start(self) -> Iterator[None]:
         """Go on from the longest prefix that the folder has, and see that the rest will fit."""
-        sequence, store = self.sequence, self._store
-        while self._caches and not sequence.ended and not (yield from self._resume()):
+        sequence = self.sequence
+        most = sequence.skippable // PAGE_TOKENS if self._caches else 0
+        while not sequence.ended:
+            if (yield from self._resume(most)):
+                try:
+                    return (yield from self._check_room())
+                except RequestFault:
+                    # A file that is used in part takes all of its room, so try without those.
+                    runs = [entry.run for entry in self._entries()]
+                    firsts = [r.first for r in runs if r.first + len(r.digests) > self._spilled]
+                    if not firsts:
+                        raise
+                    most = min(firsts)
             self._let_go()
-        lanes = [store.layout.lanes[group] for group in self._spilling]
-        page_bytes = sum(disk_page_bytes(sum(own.values()), len(own)) for own in lanes)
-        pages = sequence.known // PAGE_TOKENS - self._spilled
-        check = partial(store.folder.check_room, pages * page_bytes)
-        yield from self._required(store.writer.submit(check))
 
     def prepare(self, most_tokens: int) -> Generator[None, None, int]:
         """Make room for the next chunk, and say how many tokens it has."""
@@ -91,17 +98,13 @@ class LongRun:
                 yield from self._spill()
                 yield from self._save_snapshot()
         finally:
-            entries = self._entries()
+            self._store.touch(self._entries())
             self._let_go()
-            if self._caches:
-                self._store.touch(entries)
-            else:
-                self._store.writer.submit(lambda: self._store.folder.discard(entries))
 
-    def _resume(self) -> Generator[None, None, bool]:
+    def _resume(self, most_depth: int) -> Generator[None, None, bool]:
         """False if a file let us down, which the folder has then forgotten."""
         sequence, store = self.sequence, self._store
-        digests = self._digests_to(sequence.skippable // PAGE_TOKENS)
+        digests = self._digests_to(most_depth)
         found = [[store.folder.find(g, d) for d in digests] for g in range(len(self._groups))]
         depth = deepest_start(self._groups, len(digests), lambda g, i: found[g][i] is not None)
         if not depth:
@@ -134,6 +137,13 @@ class LongRun:
         for index in self._spilling:
             yield from self._bring_back(index)
         return True
+
+    def _check_room(self) -> Iterator[None]:
+        lanes = [self._store.layout.lanes[group] for group in self._spilling]
+        page_bytes = sum(disk_page_bytes(sum(own.values()), len(own)) for own in lanes)
+        pages = self.sequence.known // PAGE_TOKENS - self._spilled
+        check = partial(self._store.folder.check_room, pages * page_bytes)
+        yield from self._required(self._store.writer.submit(check))
 
     def _bring_back(self, group: int) -> Iterator[None]:
         """Fill the pool with the first pages, by way of the room that is set apart."""
@@ -226,7 +236,7 @@ class LongRun:
             self._places[group] = {}
         self.sequence.rewind()
         self._spilled = self._snapshot_depth = 0
-        self._store.writer.submit(self._store.folder.unpin)
+        self._store.writer.submit(partial(self._store.folder.unpin, discard=not self._caches))
 
     def _entries(self) -> set[Entry]:
         return {entry for places in self._places.values() for entry, _ in places.values()}

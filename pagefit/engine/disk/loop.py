@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import chain
 
 from pagefit.engine.disk.cache import DiskCache
 from pagefit.engine.disk.long_run import LongRun
@@ -59,19 +60,24 @@ class DiskLoop(Loop):
 
     def close(self) -> None:
         """Keep what is cached for the next start."""
-        with closing(self._store):
+        deadline = time.monotonic() + _SAVING_AT_EXIT_S
+        try:
             for sequence in [*self.scheduler.running, *self.scheduler.too_long]:
                 if not sequence.ended:
                     self.scheduler.remove(sequence)
-            self._collect()
-            deadline = time.monotonic() + _SAVING_AT_EXIT_S
-            for work in (self._long or (), self._cache.save() if self._cache else ()):
-                for _ in work:
-                    if time.monotonic() > deadline:
-                        log.warning("The disk is too slow to keep all of the prefix cache.")
-                        return
-                    self._store.loader.poll()
-                    time.sleep(_POLL_S)
+            self._finish_step()
+            for _ in chain(self._long or (), self._cache.save() if self._cache else ()):
+                if time.monotonic() > deadline:
+                    log.warning("The disk is too slow to keep all of the prefix cache.")
+                    break
+                self._store.loader.poll()
+                time.sleep(_POLL_S)
+        finally:
+            self._store.close(max(deadline - time.monotonic(), 0))
+
+    def _finish_step(self) -> None:
+        """The one in flight, if there is one."""
+        self._run([], None, overlap=False)
 
     def _serve(self, sequence: Sequence) -> Iterator[None]:
         while sequence.drawing and not sequence.ended:  # it has only just outgrown the pool
@@ -103,7 +109,7 @@ class DiskLoop(Loop):
             count = yield from run.prepare(most)
             while super().busy and time.monotonic() < self._others_until:
                 yield
-            self._collect()
+            self._finish_step()
             if not sequence.ended:
                 self._step_alone(run, count)
                 yield

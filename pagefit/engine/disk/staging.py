@@ -64,8 +64,20 @@ class Readers(ThreadPoolExecutor):
         super().__init__(READERS, "spill-reader")
         self._on_damage = on_damage
 
-    def verify(self, entries: Iterable[Entry]) -> list[Future[None]]:
-        return [self.submit(self._attempt, entry, entry.verify) for entry in entries]
+    def verify(self, entries: Iterable[Entry]) -> Future[None]:
+        """One after another, and all of them, so that one pass finds every damaged file."""
+
+        def verify() -> None:
+            errors = []
+            for entry in entries:
+                try:
+                    self._attempt(entry, entry.verify)
+                except OSError as error:
+                    errors.append(error)
+            if errors:
+                raise errors[0]
+
+        return self.submit(verify)
 
     def read(self, reads: list[Read]) -> list[Future[None]]:
         """In shares of whole pages, so small that reading one overlaps with flushing another."""

@@ -52,9 +52,9 @@ class Store:
         """They were of use, so they are the last to be deleted."""
         self.writer.submit(lambda: self.folder.touch(entries))
 
-    def close(self) -> None:
+    def close(self, patience_s: float) -> None:
         self.readers.shutdown(cancel_futures=True)
-        self.writer.close()
+        self.writer.close(patience_s)
 
     def _on_damage(self, entry: Entry, error: OSError) -> None:
         log.warning("Giving up %s: %s.", entry.path, cause(error))

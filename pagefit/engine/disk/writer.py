@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from pagefit.engine.disk.staging import Lanes, cause
 T = TypeVar("T")
 
 _PATIENCE_S = 0.25  # of the engine, for a write that nobody depends on
+_LOSSES_REMEMBERED = 256
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ class Writer:
         self._last: Future[Any] = self._thread.submit(lambda: None)
         self._filled_bytes = 0
         self._queued: set[tuple[int, bytes]] = set()
+        self._lost: deque[tuple[int, bytes]] = deque(maxlen=_LOSSES_REMEMBERED)
         self._is_slow = False
         self._reported: set[int | None] = set()
 
@@ -65,18 +68,25 @@ class Writer:
 
     def offer(self, run: Run, pages: Sequence[int], used_at_ns: int) -> None:
         """Write the pages if the disk keeps up. Otherwise they are lost, which costs a miss."""
+        if (
+            run.group,
+            run.digests[-1],
+        ) in self._lost.copy():  # it went with a page evicted before it
+            return
         done = 0
         while done < len(pages) and (count := self._await_room(run.group)):
             part = Run(run.group, run.first + done, run.digests[done : done + count])
             self.write(part, pages[done : done + count], used_at_ns, pin=False)
             done += len(part.digests)
-        self.lost_pages += len(pages) - done
+        self._lose(run.group, run.digests[done:])
 
     def submit(self, change: Callable[[], T]) -> Future[T]:
         self._last = self._thread.submit(change)
         return self._last
 
-    def close(self) -> None:
+    def close(self, patience_s: float) -> None:
+        wait([self._last], patience_s)
+        self._folder.is_abandoned = True
         self.submit(self._folder.close)
         self._thread.shutdown()
 
@@ -85,6 +95,10 @@ class Writer:
         if not (self.room(group) or self._is_slow):
             self._is_slow = bool(wait([self._last], _PATIENCE_S).not_done)
         return self.room(group)
+
+    def _lose(self, group: int, digests: Sequence[bytes]) -> None:
+        self.lost_pages += len(digests)
+        self._lost.extend((group, digest) for digest in digests)
 
     def _reset_if_idle(self) -> None:
         if self.idle:
@@ -96,7 +110,7 @@ class Writer:
         try:
             return self._folder.write(run, data, used_at_ns, pin=pin)
         except OSError as error:
-            self.lost_pages += 0 if pin else len(run.digests)
+            self._lose(run.group, () if pin else run.digests)
             if not pin and error.errno not in self._reported:
                 self._reported.add(error.errno)
                 log.warning("Not all prefixes are kept in %s: %s.", self._folder.path, cause(error))

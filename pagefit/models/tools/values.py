@@ -1,6 +1,7 @@
 """What a tool's schema says of each parameter, and values typed accordingly."""
 
 from collections.abc import Iterator, Set
+from decimal import Decimal
 from typing import Any
 
 from pagefit.models.conversation import Schema, Tool
@@ -71,10 +72,14 @@ def typed(text: str, kinds: Set[str]) -> str:
     except ValueError:
         return encode(text)
     kind = _KINDS[type(value)]
-    if kind == "number" and value.is_integer() and "integer" in kinds and kind not in kinds:
-        return str(int(value))
-    fits = kind in kinds or (kind == "integer" and "number" in kinds)
-    if kind == "string" or ("string" in kinds and not fits):
+    if kind == "string" and kinds and "string" not in kinds:  # a number in quotes, perhaps
+        inner = typed(value, kinds)
+        return encode(text) if inner.startswith('"') else inner
+    if kind == "number" and "integer" in kinds and kind not in kinds and value.is_integer():
+        return str(int(Decimal(spelt)))
+    fits = not kinds or kind in kinds or (kind == "integer" and "number" in kinds)
+    # Models write null for an optional parameter of any type.
+    if kind == "string" or not (fits or (kind == "null" and "string" not in kinds)):
         return encode(text)
     return encode(value) if kind in ("object", "array") else spelt
 
