@@ -1,25 +1,37 @@
-# pagefit on CPU.
+# pagefit on the CPU or on CUDA. docs/deployment.md says how to run it.
 #
 #   docker build -t pagefit .
-#   docker run --rm -p 127.0.0.1:8080:8080 -v pagefit-models:/models pagefit [MODEL] [options]
+#   docker build -t pagefit:cuda --build-arg BACKEND=cuda13 .
 
-FROM python:3.12-slim-bookworm
+# CUDA's libraries come as wheels and its driver from the host, so one base serves both.
+FROM debian:bookworm-slim
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/pagefit
+ENV PATH=/opt/pagefit/bin:$PATH
 
+ARG BACKEND=cpu
 COPY pyproject.toml constraints.txt README.md /src/
 COPY pagefit /src/pagefit
-RUN pip install --no-cache-dir -c /src/constraints.txt '/src[cpu]' && rm -r /src
+RUN case "$BACKEND" in cpu | cuda13) ;; *) echo "BACKEND should be cpu or cuda13." >&2; exit 1 ;; esac \
+    && pip install --no-cache-dir -c /src/constraints.txt "/src[$BACKEND]" \
+    && rm -r /src
 COPY configs /configs
 
-RUN useradd --create-home --uid 1000 pagefit && install -d -o pagefit /models
+# Downloads go to /data/huggingface, spilled pages to /data/pagefit/spill.
+RUN useradd --create-home --uid 1000 pagefit && install -d -o pagefit -g pagefit /data
 USER 1000
-VOLUME /models
+VOLUME /data
+ENV XDG_CACHE_HOME=/data
 
 # Inside the container it listens on every address; `-p` decides who can reach it.
-ENV HF_HOME=/models PAGEFIT_HOST=0.0.0.0
+ENV PAGEFIT_HOST=0.0.0.0
 EXPOSE 8080
 
 # The long start period is for the first download. If you move the port, do it with PAGEFIT_PORT.
-HEALTHCHECK --start-period=10m CMD python -c "import sys, urllib.request as r; r.urlopen(sys.argv[1])" \
+HEALTHCHECK --start-period=30m --timeout=10s CMD no_proxy='*' python -c \
+    "import sys, urllib.request as r; r.urlopen(sys.argv[1])" \
     "http://127.0.0.1:${PAGEFIT_PORT:-8080}/health"
 
 ENTRYPOINT ["pagefit", "serve"]

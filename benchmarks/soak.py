@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,8 +61,9 @@ class Client:
         self._url = url
         self._random = random.Random(seed)
 
-    def run(self, until: float) -> Counter[tuple[str, str]]:
-        weights = {
+    def kinds(self) -> dict[Callable[[], str], int]:
+        """Each with its share of a hundred requests."""
+        return {
             self.conversation: 30,
             self.several_choices: 10,
             self.other_protocol: 10,
@@ -71,9 +73,12 @@ class Client:
             self.bad_request: 15,
             self.monitoring: 8,
         }
+
+    def run(self, until: float) -> Counter[tuple[str, str]]:
+        kinds = self.kinds()
         outcomes: Counter[tuple[str, str]] = Counter()
         while time.monotonic() < until:
-            [kind] = self._random.choices(list(weights), list(weights.values()))
+            [kind] = self._random.choices(list(kinds), list(kinds.values()))
             try:
                 outcome = kind()
             except OSError as error:

@@ -31,6 +31,11 @@ def test_the_wheel_holds_every_kernel_source(wheel):
     assert kernels <= {Path(name) for name in wheel.namelist()}
 
 
+def test_the_wheel_holds_the_page(wheel):
+    page = {str(path.relative_to(ROOT)) for path in ROOT.glob("pagefit/server/page/*.*")}
+    assert "pagefit/server/page/page.html" in page <= set(wheel.namelist())
+
+
 def test_the_wheel_installs_the_command_and_one_package(wheel):
     [entry_points] = [name for name in wheel.namelist() if name.endswith("/entry_points.txt")]
     assert "[console_scripts]\npagefit = pagefit.cli:main" in wheel.read(entry_points).decode()

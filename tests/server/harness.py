@@ -163,10 +163,11 @@ class Server:
 class ScriptedServer(Server):
     """Serves a tiny random model, which says what it likes until it is given a script."""
 
-    def __init__(self, folder: Path, *arguments: object, model=None, **script) -> None:
-        """`model` holds arguments for `write_model`."""
+    def __init__(self, folder: Path, *arguments: object, model=None, checkpoint=None, **script):
+        """`model` holds arguments for `write_model`, unless `checkpoint` is one that it wrote."""
         self._folder = folder
-        model = write_model(folder, **model or {})
+        folder.mkdir(parents=True, exist_ok=True)
+        model = checkpoint or write_model(folder, **model or {})
         self._tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
         self.direct(**script)
         module = ("tests.server.scripted", str(folder))
