@@ -61,7 +61,7 @@ class Link:
         first = np.zeros(1 + _FIRST_WORDS, np.int32)
         if words is not None:
             first[0], first[1 : 1 + len(words)] = len(words), words[:_FIRST_WORDS]
-        first = np.array(self.sum(mx.array(first)))
+        first = np.array(self.gather(mx.array(first)))[0]  # in half the hops of a sum
         if (count := int(first[0])) <= _FIRST_WORDS:
             return first[1 : 1 + count]
         rest = np.zeros(count - _FIRST_WORDS, np.int32) if words is None else words[_FIRST_WORDS:]

@@ -163,8 +163,10 @@ class Engine:
             if not self._started.done():
                 self._started.set_exception(error)
                 return
-            log.error("The engine cannot go on", exc_info=not isinstance(error, RanksLost))
-            self.failure = f"The engine has stopped: {type(error).__name__}: {error}"
+            is_foreseen = isinstance(error, RanksLost)
+            log.error("The engine cannot go on", exc_info=not is_foreseen)
+            cause = error if is_foreseen else f"{type(error).__name__}: {error}"
+            self.failure = f"The engine has stopped: {cause}"
         finally:
             self._fail_the_rest()
             self._disk_stats = dict  # or the pools would outlive this thread

@@ -71,8 +71,8 @@ def sketch_model(
     place: Place = ALONE,
 ) -> PagedModel:
     """From config.json alone, the sizes that `load_model` would find on that device."""
-    layers, unread = _open(checkpoint, [], gpu, dtype, random_weights, place)
     geometry = geometry_at(checkpoint.geometry, place)
+    layers, unread = _open(checkpoint, [], gpu, dtype, random_weights, place)
     return PagedModel(layers, unread, geometry, checkpoint.text_config)
 
 

@@ -85,25 +85,15 @@ def test_the_launcher_serves_a_model_beyond_one_budget_and_drains(tmp_path, heav
         assert max(peak, follower_peak) <= budget
 
 
-def test_four_share_the_weights_rest_and_follow_an_idle_rank_0_out(tmp_path, heavy):
+def test_four_share_the_weights_and_follow_an_idle_rank_0_out(tmp_path, heavy):
     with Cluster(tmp_path, 4, *heavy.flags, "--memory-budget", 32 * MIB) as cluster:
         server = cluster.ranks[0].ready()
         heavy.assert_says_the_same(server)
         heavy.assert_held(cluster.log, 4, weights_among=4)
         assert server.metrics()["pagefit_memory_peak_bytes"] <= 32 * MIB
-        time.sleep(1)
-        # Asleep, where a rank that waited in a collective would always have a thread running.
-        follower = psutil.Process(cluster.ranks[2].process.pid)
-        wait_until(lambda: _stands_still(follower))
         server.process.kill()
         assert cluster.statuses(time.monotonic() + EXIT_S) == [-signal.SIGKILL, 1, 1, 1]
         assert all("has lost the other ranks" in rank.log for rank in cluster.ranks[1:])
-
-
-def _stands_still(process):
-    before = process.cpu_times()
-    time.sleep(0.5)
-    return sum(process.cpu_times()[:2]) - sum(before[:2]) < 0.05
 
 
 def test_four_share_a_context_and_fail_a_request_when_one_dies(tmp_path, light):
@@ -116,7 +106,7 @@ def test_four_share_a_context_and_fail_a_request_when_one_dies(tmp_path, light):
         light.assert_held(cluster.log, 4, weights_among=1)
         request, deadline = begun(pool, server), time.monotonic() + EXIT_S
         cluster.ranks[2].process.kill()  # which is no neighbour of rank 0
-        assert request.result().status_code == 500
+        assert request.result().status_code == 503
         assert "has lost the other ranks" in request.result().text
         assert cluster.statuses(deadline) == [1, 1, -signal.SIGKILL, 1]
 
@@ -129,16 +119,25 @@ def test_two_share_a_context_and_give_up_on_a_frozen_rank(tmp_path, light):
         light.assert_held(cluster.log, 2, weights_among=1)
         request, deadline = begun(pool, server), time.monotonic() + 6 + EXIT_S
         follower.process.send_signal(signal.SIGSTOP)
-        assert request.result().status_code == 500
+        assert request.result().status_code == 503
         assert "no answer from the other ranks in 6 s" in request.result().text
         assert server.process.wait(deadline - time.monotonic()) == 1
         follower.process.send_signal(signal.SIGCONT)
         assert follower.process.wait(EXIT_S) == 1
 
 
-def test_an_idle_server_notices_a_dead_rank(tmp_path, light):
+def is_asleep(rank):
+    """A rank that waited in a collective would take all the time that it could get."""
+    process = psutil.Process(rank.process.pid)
+    before = sum(process.cpu_times()[:2])
+    time.sleep(0.5)
+    return sum(process.cpu_times()[:2]) - before < 0.03
+
+
+def test_idle_ranks_sleep_and_still_notice_a_death(tmp_path, light):
     with Cluster(tmp_path, 2, *light.flags) as cluster:
         server = cluster.ranks[0].ready()
+        wait_until(lambda: is_asleep(cluster.ranks[1]))
         cluster.ranks[1].process.kill()
         deadline = time.monotonic() + EXIT_S
         wait_until(lambda: server.http.get("/health").status_code == 503)

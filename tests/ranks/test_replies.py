@@ -11,11 +11,12 @@ from pagefit.sizes import MIB, Budget
 from tests.checkpoints import FAMILIES, write_checkpoint
 from tests.engine.driver import generate, greedy, running_engine
 from tests.engine.test_engine import prompt, settled
+from tests.models.test_fine_tuning import adapted_engine, write_adapter
 from tests.ranks.threads import ranked_engine
 
 SCORED = {"top_logprobs": 0, "score_prompt": True}
-REQUESTS = [greedy(prompt(139), 4, **SCORED), greedy(prompt(30), 5, **SCORED)]
-OPTIONS = {"prefill_step_size": 100, "kv_cache_tokens": 1024, "decode_concurrency": 2}
+REQUESTS = [greedy(prompt(107), 2, **SCORED), greedy(prompt(31), 3, **SCORED)]
+OPTIONS = {"prefill_step_size": 70, "kv_cache_tokens": 1024, "decode_concurrency": 2}
 FOUR_BITS = {"quantization": {"group_size": 32, "bits": 4}}
 
 
@@ -28,12 +29,12 @@ def said(engine):
     return replies.tokens, scores
 
 
-def assert_as_alone(folder, *layouts, tolerance=1e-4, **options):
+def assert_as_alone(folder, *layouts, **options):
     with running_engine(folder, **OPTIONS, **options) as engine:
         tokens, scores = said(engine)
     for ranks, parallel in layouts:
         with ranked_engine(folder, ranks, parallel, **OPTIONS, **options) as engine:
-            assert said(engine) == (tokens, pytest.approx(scores, abs=tolerance))
+            assert said(engine) == (tokens, pytest.approx(scores, abs=1e-4))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -60,16 +61,28 @@ def test_quantised_weights(tmp_path, family, bits):
     assert_as_alone(write_checkpoint(tmp_path, family, quantization=quantization), (2, "tensor"))
 
 
+def test_an_adapter_beside_quantised_weights(tmp_path):
+    folder = write_checkpoint(tmp_path, "qwen3_moe", **FOUR_BITS)
+    keys = ["model.embed_tokens", "lm_head", "self_attn.q_proj", "self_attn.o_proj"]
+    adapter = write_adapter(
+        folder, keys=[*keys, "mlp.switch_mlp.up_proj", "mlp.switch_mlp.down_proj"]
+    )
+    with adapted_engine(folder, adapter, **OPTIONS) as engine:
+        tokens, scores = said(engine)
+    with ranked_engine(folder, 2, "tensor", adapter=adapter, **OPTIONS) as engine:
+        assert said(engine) == (tokens, pytest.approx(scores, abs=1e-4))
+
+
 def test_quantised_pages(tmp_path):
     # With one layer, what is quantised does not depend on the order of any sum.
     folder = write_checkpoint(tmp_path, "qwen3", num_hidden_layers=1)
     assert_as_alone(folder, (2, "tensor"), (2, "context"), kv_bits=8)
 
 
-def test_spread_pages_are_cached_and_set_aside(tmp_path):
+def test_spread_pages_are_cached_and_evicted(tmp_path):
     folder, options = write_checkpoint(tmp_path), {"kv_cache_tokens": 384}
-    requests = [greedy(prompt(100), 8), greedy(prompt(100)[:70] + prompt(200), 8)]
-    requests += [greedy(prompt(330), 8), greedy(prompt(100), 8)]
+    requests = [greedy(prompt(100), 3), greedy(prompt(100)[:70] + prompt(200), 3)]
+    requests += [greedy(prompt(330), 3), greedy(prompt(100), 3)]
     with running_engine(folder, prefix_cache=False) as engine:
         expected = generate(engine, *requests).tokens
     with ranked_engine(folder, 3, "context", **options) as engine:

@@ -2,7 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import mlx.core as mx
@@ -22,6 +22,7 @@ class ThreadLink(Link):
     def __init__(self, rank, barrier, table):
         self.rank, self.size, self.failure = rank, barrier.parties, None
         self._timeout_s, self._barrier, self._table = PATIENCE_S, barrier, table
+        self._calls = 0
 
     def _collect(self, operation, x):
         combine = {
@@ -29,19 +30,50 @@ class ThreadLink(Link):
             mx.distributed.all_min: partial(np.min, axis=0),
             mx.distributed.all_gather: np.concatenate,
         }[operation]
-        self._table[self.rank] = np.array(x.astype(mx.float32) if x.dtype == mx.bfloat16 else x)
-        try:
+        self._calls += 1
+        given = self._table.setdefault(self._calls, {})
+        given[self.rank] = np.array(x.astype(mx.float32) if x.dtype == mx.bfloat16 else x)
+        with suppress(threading.BrokenBarrierError):  # perhaps by one that has already passed it
             self._barrier.wait(PATIENCE_S)
-            result = combine(self._table)
-            self._barrier.wait(PATIENCE_S)
-        except threading.BrokenBarrierError:
-            raise self.sever("A rank has gone.") from None
+        if len(given) < self.size:
+            raise self.sever("A rank has gone.")
+        result = combine([given[rank] for rank in range(self.size)])
         return mx.array(result).astype(x.dtype)
 
 
+class MirrorLink(Link):
+    """One rank, whose peers say what it says and take no memory."""
+
+    def __init__(self, rank, size):
+        self.rank, self.size, self.failure, self._timeout_s = rank, size, None, PATIENCE_S
+
+    def _collect(self, operation, x):
+        gathers = operation is mx.distributed.all_gather
+        result = mx.concatenate([x] * self.size) if gathers else x + 0
+        mx.eval(result)
+        return result
+
+
 def links(ranks):
-    barrier, table = threading.Barrier(ranks), [None] * ranks
+    barrier, table = threading.Barrier(ranks), {}
     return barrier, [ThreadLink(rank, barrier, table) for rank in range(ranks)]
+
+
+def on_every_rank(ranks, work):
+    """`work` takes a link. Returns its results by rank."""
+    barrier, every = links(ranks)
+
+    def run(link):
+        try:
+            return work(link)
+        except BaseException:
+            barrier.abort()
+            raise
+        finally:
+            mx.clear_streams()
+
+    with ThreadPoolExecutor(ranks) as threads:
+        return list(threads.map(run, every))
 
 
 @contextmanager

@@ -135,3 +135,8 @@ class LeadingLoop(Loop):
 
     def close(self) -> None:
         self._herald.order(orders.Stop())
+
+    def _fail_step(self, chunks: list[Chunk], error: Exception) -> None:
+        """If the engine is about to stop, that is what its clients should hear."""
+        if not self._herald.link.failure:
+            super()._fail_step(chunks, error)
