@@ -17,6 +17,7 @@ _SPLIT = Kernel(
     "decode_fp32partials_split",
     ("queries", "keys", "values", "receipt", "table", "settings", "mask", "sinks"),
 )
+_UNWRITTEN = (8,)
 
 
 def attend(q: mx.array, kv: PagedKV, batch: Batch, scoring: Scoring, gpu: Gpu | None) -> mx.array:
@@ -41,7 +42,7 @@ def _launch(
 ) -> Partials:
     queries, heads, head_dim = q.shape
     grid = batch.grid(DECODE_TILE_ROWS, batch.splits)
-    rows = (queries, heads) if final else (queries, heads, grid.splits)
+    rows = (queries, heads, grid.splits)
     output_dtype = q.dtype if final else mx.float32
     inputs = {"queries": q, "table": grid.table, "sinks": kernel_sinks(scoring.sinks, heads)}
     template: dict[str, mx.Dtype | int] = {"T": q.dtype, "O": output_dtype, "D": head_dim}
@@ -51,9 +52,9 @@ def _launch(
         gpu,
         inputs=inputs | kv.kernel_inputs | scoring.kernel_inputs,
         outputs={
-            "outputs": ((*rows, head_dim), output_dtype),
-            "maxima": (rows, mx.float32),
-            "sums": (rows, mx.float32),
+            "outputs": (q.shape if final else (*rows, head_dim), output_dtype),
+            "maxima": (_UNWRITTEN if final else rows, mx.float32),
+            "sums": (_UNWRITTEN if final else rows, mx.float32),
         },
         template=template | kv.kernel_template | scoring.kernel_template | {"FINAL": final},
         threadgroups=grid.threadgroups,

@@ -53,8 +53,11 @@ class Attention:
 
     def route_bytes(self, route: Route, lengths: Lengths, *, worst: bool = False) -> int:
         """`worst` also covers any fewer keys, however a kernel then comes to split them."""
-        tables = sum(pages_for(keys) for _, keys in lengths) * 4 + _SLACK_BYTES
-        return self._arrays(route, lengths, worst) + tables + self._quantising(lengths)
+        tables = sum(pages_for(keys) for _, keys in lengths) * 4
+        arrays = self._arrays(route, lengths, worst)
+        # Decode in one pass makes only its output and its table.
+        slack = _SLACK_BYTES // 2 if arrays == self.output_bytes(lengths) else _SLACK_BYTES
+        return arrays + tables + slack + self._quantising(lengths)
 
     def output_bytes(self, lengths: Lengths) -> int:
         return self._rows(lengths) * self.head_dim * self.target.itemsize
@@ -68,7 +71,8 @@ class Attention:
             return self._fused(kernels.fused, lengths, worst) + self._gate(lengths)
         if route == "decode" and kernels.decode:
             rows = self._partial_rows(lengths, DECODE_TILE_ROWS, kernels.decode_splits, worst)
-            return self._with_partials(rows, lengths)
+            partials = 0 if rows == self._rows(lengths) else rows * self._partial_row_bytes
+            return partials + self.output_bytes(lengths)
         return self._portable_decode(lengths, worst) if route == "decode" else self._tiled(lengths)
 
     def _quantising(self, lengths: Lengths) -> int:
@@ -85,21 +89,18 @@ class Attention:
         if sum(queries for queries, _ in lengths) > most:  # one launch at a time, then joined
             return 2 * output + policy.MAX_PARTIALS * self._partial_row_bytes
         tile = policy.fused_tile(gpu, self.head_dim, self.target.hopper)
-        return self._with_partials(self._partial_rows(lengths, tile.rows, None, worst), lengths)
-
-    def _gate(self, lengths: Lengths) -> int:
-        """Fixed-m's, for any of the spans that may come to be launched alone."""
-        shape = self.target.hopper, self.heads, self.kv_heads, self.head_dim
-        gated = [length for length in lengths if policy.fixed_m_wins(*shape, [length])]
-        if self.target.kv_bits or self.capped:
-            return 0
-        return _GATE_FLOATS_IN_A_ROW * _FLOAT * self._rows(gated) + len(gated) * _GATE_SMALL_BYTES
-
-    def _with_partials(self, rows: int, lengths: Lengths) -> int:
-        output = self.output_bytes(lengths)
+        rows = self._partial_rows(lengths, tile.rows, None, worst)
         if rows == self._rows(lengths):  # unsplit, so only maxima and sums are left over
             return output + 2 * _FLOAT * rows
         return output + rows * self._partial_row_bytes
+
+    def _gate(self, lengths: Lengths) -> int:
+        """Fixed-m's, for any of the spans that may come to be launched alone."""
+        if self.target.kv_bits or self.capped:
+            return 0
+        shape = self.target.hopper, self.heads, self.kv_heads, self.head_dim
+        gated = [length for length in lengths if policy.fixed_m_wins(*shape, [length])]
+        return _GATE_FLOATS_IN_A_ROW * _FLOAT * self._rows(gated) + len(gated) * _GATE_SMALL_BYTES
 
     def _partial_rows(
         self, lengths: Lengths, tile_rows: int, splits: int | None, worst: bool
