@@ -56,7 +56,7 @@ class Attention:
         tables = sum(pages_for(keys) for _, keys in lengths) * 4
         arrays = self._arrays(route, lengths, worst)
         # Decode in one pass makes only its output and its table.
-        slack = _SLACK_BYTES // 2 if arrays == self.output_bytes(lengths) else _SLACK_BYTES
+        slack = _SLACK_BYTES // 3 if arrays == self.output_bytes(lengths) else _SLACK_BYTES
         return arrays + tables + slack + self._quantising(lengths)
 
     def output_bytes(self, lengths: Lengths) -> int:
