@@ -25,6 +25,7 @@ from pagefit.errors import RanksLost, StartupError
 LAST_WORDS_S = 10.0
 """How long a process may outlive its link, to tell its clients."""
 
+_STARTING_S = 30.0  # on top of the usual patience, for other processes to start
 _LOADING_PATIENCE = 60  # times the usual, since a rank may have a model to download
 _FIRST_WORDS = 512  # most broadcasts fit, and so take one trip round the ring
 _WATCH_S = 0.25
@@ -120,21 +121,21 @@ def _give_up(failure: str) -> None:
     os._exit(1)
 
 
-def join(timeout_s: float) -> Link | None:
+def join(timeout_s: float, starting_s: float = _STARTING_S) -> Link | None:
     """On the main thread. None if this process was not launched as one of several."""
     if "MLX_RANK" not in os.environ and "OMPI_COMM_WORLD_RANK" not in os.environ:
         return None
     hostfile, began = os.environ.get("MLX_HOSTFILE"), time.monotonic()
     # The ring waits for its neighbour without end and holds the GIL, so only a signal gets it out.
     usual = signal.signal(signal.SIGALRM, lambda *_: None)
-    signal.setitimer(signal.ITIMER_REAL, timeout_s, 1)
+    signal.setitimer(signal.ITIMER_REAL, limit_s := timeout_s + starting_s, 1)
     try:
         if hostfile and not Path(hostfile).read_bytes().strip():  # the launcher's, for one host
             return None
         group = mx.distributed.init(strict=True, backend="ring" if hostfile else "any")
     except (RuntimeError, ValueError, OSError) as error:
-        late = time.monotonic() - began >= timeout_s
-        cause = f"they did not all come in {timeout_s:g} s (--rank-timeout)" if late else error
+        late = time.monotonic() - began >= limit_s
+        cause = f"they did not all come in {limit_s:g} s" if late else error
         raise StartupError(
             f"Cannot join the other ranks: {cause}. Start every rank with mlx.launch or, "
             "to serve alone, unset MLX_RANK."

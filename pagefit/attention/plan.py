@@ -114,13 +114,15 @@ class Span:
         """With the keys that one rank holds, if page `p` is page `p // ranks` of rank `p % ranks`.
 
         Without a window every query sees all of the pages before the first query's, wherever they
-        stand. So those move together, and only the queries' own pages leave holes.
+        stand. So those move together, up to the queries' own. Absent pages in front make the span
+        as long on every rank, so that all take the same decisions and meet in the same collectives.
         """
-        pages = np.where(self.pages % ranks == rank, self.pages // ranks, ABSENT).astype(np.int32)
-        earlier, latest = np.split(pages, [(self.query_position - self.key_start) // PAGE_TOKENS])
-        held = earlier[earlier != ABSENT]
-        start = self.key_start + (len(earlier) - len(held)) * PAGE_TOKENS
-        return replace(self, key_start=start, pages=np.concatenate([held, latest]))
+        owners, first = self.pages % ranks, (self.query_position - self.key_start) // PAGE_TOKENS
+        pages = np.where(owners == rank, self.pages // ranks, ABSENT).astype(np.int32)
+        held = pages[:first][owners[:first] == rank]
+        most = int(np.bincount(owners[:first], minlength=1).max())
+        pages = np.concatenate([np.full(most - len(held), ABSENT, np.int32), held, pages[first:]])
+        return replace(self, key_start=self.key_start + (first - most) * PAGE_TOKENS, pages=pages)
 
     def written_slots(self) -> Indices:
         """Where the queries' own keys go, as page * PAGE_TOKENS + offset."""

@@ -62,7 +62,9 @@ class SpreadStep(Step):
         for route, batch in self._by_layer[layer][1]:
             queries = q[first : first + batch.query_count]
             first += batch.query_count
-            parts.append(fold(streamed.partials(route, queries, kv, batch, scoring, kernels)))
+            # Decode has no fixed-m form, and a new Scoring would upload its settings again.
+            own = scoring if route == "decode" else replace(scoring, agree=self._link.min)
+            parts.append(fold(streamed.partials(route, queries, kv, batch, own, kernels)))
         return merge(self._gather(join(parts, axis=0)), scoring.sinks, q.dtype, kernels.decode)
 
     def _gather(self, own: Partials) -> Partials:

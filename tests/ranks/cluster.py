@@ -15,7 +15,7 @@ from unittest.mock import patch
 import psutil
 
 from pagefit.sizes import parse_amount
-from tests.server.harness import Server
+from tests.server.harness import PATIENCE_S, Server
 
 
 def free_ports(count):
@@ -28,15 +28,32 @@ def free_ports(count):
     raise AssertionError("no free ports")
 
 
+def places(folder, ranks):
+    """For each rank, the variables that the launcher would set."""
+    hostfile = folder / f"{uuid.uuid4().hex}.json"
+    hostfile.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports(ranks)]))
+    return [{"MLX_RANK": str(rank), "MLX_HOSTFILE": str(hostfile)} for rank in range(ranks)]
+
+
+def run_python(place, *arguments):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | place,
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_S,
+        check=False,
+    )
+
+
 class Cluster:
     """Each rank is started as the launcher would, which would hide how they end by themselves."""
 
-    def __init__(self, folder, ranks, *arguments, started=None):
-        hostfile = folder / f"{uuid.uuid4().hex}.json"
-        hostfile.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports(ranks)]))
+    def __init__(self, folder, ranks, *arguments):
         self.ranks = []
-        for rank in range(started or ranks):
-            with patch.dict(os.environ, MLX_RANK=str(rank), MLX_HOSTFILE=str(hostfile)):
+        for place in places(folder, ranks):
+            with patch.dict(os.environ, place):
                 self.ranks.append(Server(folder, *arguments))
 
     def __enter__(self):

@@ -31,11 +31,12 @@ def test_portions_cover_the_model_once_and_rank_0_has_the_most(kv_heads, group, 
         assert (list(readers), len(set(readers.values()))) == (list(own.shared), 1)
 
 
-def test_a_rank_sees_its_earlier_pages_as_one_stretch():
-    span = Span(130, 40, 0, 170, np.array([4, 7, 2, 9, 5, 6], np.int32))
-    own = span.on_rank(0, 2)
-    assert (own.key_start, own.pages.tolist()) == (64, [2, 1, ABSENT, 3])
-    assert list(own.stretches(32)) == [(64, 128), (160, 170)]
+def test_ranks_see_spans_of_one_length_with_their_earlier_pages_in_one_stretch():
+    span = Span(130, 40, 0, 170, np.array([4, 7, 2, 8, 5, 6], np.int32))
+    even, odd = span.on_rank(0, 2), span.on_rank(1, 2)
+    assert even.key_start == odd.key_start == 32
+    assert even.pages.tolist() == [2, 1, 4, ABSENT, 3]
+    assert odd.pages.tolist() == [ABSENT, ABSENT, 3, 2, ABSENT]
 
 
 def test_a_long_order_arrives_whole():

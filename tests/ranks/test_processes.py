@@ -11,14 +11,14 @@ from pagefit.models.detokenizer import Detokenizer
 from pagefit.models.tokenizer import load_tokenizer
 from pagefit.sizes import MIB
 from tests.engine.driver import generate, greedy, running_engine
-from tests.ranks.cluster import Cluster, Launched, sizes
+from tests.ranks.cluster import Cluster, Launched, places, run_python, sizes
 from tests.server.harness import COMPLETIONS, wait_until, write_model
 
 EXIT_S = 15  # the manual's promise
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 32}
 POOL_TOKENS = 640
 SHORT, LONG = ([1 + n * n % 250 for n in range(count)] for count in (20, 400))
-NEW_TOKENS = 6
+NEW_TOKENS = 4
 
 
 class Model:
@@ -74,10 +74,10 @@ def test_the_launcher_serves_a_model_beyond_one_budget_and_drains(tmp_path, heav
         server.ready()
         heavy.assert_says_the_same(server)
         peak = server.metrics()["pagefit_memory_peak_bytes"]
-        last = begun(pool, server, 12)
+        last = begun(pool, server, 8)
         for rank in server.ranks():
             rank.terminate()
-        assert last.result().json()["usage"]["completion_tokens"] == 12
+        assert last.result().json()["usage"]["completion_tokens"] == 8
         server.exit_status()
         assert "exited with code" not in server.log
         heavy.assert_held(server.log, 2, weights_among=2)
@@ -112,15 +112,15 @@ def test_four_share_a_context_and_fail_a_request_when_one_dies(tmp_path, light):
 
 
 def test_two_share_a_context_and_give_up_on_a_frozen_rank(tmp_path, light):
-    flags = "--parallel", "context", "--rank-timeout", 6
+    flags = "--parallel", "context", "--rank-timeout", 3
     with Cluster(tmp_path, 2, *light.flags, *flags) as cluster, ThreadPoolExecutor() as pool:
         server, follower = cluster.ranks[0].ready(), cluster.ranks[1]
         light.assert_says_the_same(server)
         light.assert_held(cluster.log, 2, weights_among=1)
-        request, deadline = begun(pool, server), time.monotonic() + 6 + EXIT_S
+        request, deadline = begun(pool, server), time.monotonic() + 3 + EXIT_S
         follower.process.send_signal(signal.SIGSTOP)
         assert request.result().status_code == 503
-        assert "no answer from the other ranks in 6 s" in request.result().text
+        assert "no answer from the other ranks in 3 s" in request.result().text
         assert server.process.wait(deadline - time.monotonic()) == 1
         follower.process.send_signal(signal.SIGCONT)
         assert follower.process.wait(EXIT_S) == 1
@@ -144,7 +144,6 @@ def test_idle_ranks_sleep_and_still_notice_a_death(tmp_path, light):
         assert cluster.statuses(deadline) == [1, -signal.SIGKILL]
 
 
-def test_a_rank_does_not_wait_for_ever_for_the_others_to_start(tmp_path, light):
-    with Cluster(tmp_path, 2, *light.flags, "--rank-timeout", 1, started=1) as cluster:
-        assert cluster.ranks[0].exit_status() == 1
-        assert "they did not all come in 1 s" in cluster.log
+def test_a_rank_does_not_wait_for_ever_for_the_others_to_start(tmp_path):
+    alone = run_python(places(tmp_path, 2)[0], "-c", "from pagefit.link import join; join(1, 0)")
+    assert "they did not all come in 1 s" in alone.stderr

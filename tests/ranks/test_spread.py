@@ -1,28 +1,24 @@
-"""One layer's attention over spread pages, on each implementation of the kernels."""
+"""Attention over spread pages, on each implementation of the kernels."""
 
+import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
-from pagefit.attention.plan import LayerGroup, Span, StepPlan, pages_for
-from pagefit.attention.policy import Kernels
-from pagefit.attention.pool import PagedKV
-from pagefit.attention.spread import SpreadStep
-from pagefit.attention.step import Pools
-from tests.attention.problem import Problem, host, relative_l2
+from tests.attention.problem import relative_l2
 from tests.attention.test_prefill import TOLERANCE
+from tests.ranks.cluster import places, run_python
+from tests.ranks.spread_layer import attend_in_chunks, problem, watching_the_gate
 from tests.ranks.threads import on_every_rank
 
 RANKS = 3
-PAGES = np.array([4, 0, 3, 1, 6], np.int32)  # of which rank 2 has none
-CHUNKS = [(0, 70), (70, 130), (130, 131)]
 
 
-def attend_in_chunks(problem, gpu):
-    """Every rank's output for all of the problem's tokens."""
-    mx.eval(problem.q, problem.k, problem.v)
-    kernels, turn = Kernels(gpu, gpu, gpu), threading.Lock()
+def assert_all_are_right(made, gpu, softmax):
+    turn = threading.Lock()  # the emulator runs one kernel at a time
 
     def work(link):
         collect = link._collect
@@ -35,23 +31,32 @@ def attend_in_chunks(problem, gpu):
             finally:
                 turn.acquire()
 
-        link._collect, outputs = out_of_turn, []
-        with turn:  # the emulator runs one kernel at a time
-            pools = Pools({0: PagedKV.allocate(3, 2, 64, mx.bfloat16)}, {})
-            for start, end in CHUNKS:
-                route = "decode" if end - start == 1 else "fused" if gpu else "tiled"
-                span = Span(start, end - start, 0, end, PAGES[: pages_for(end)])
-                plan = StepPlan((route,), ((span,),))
-                step = SpreadStep(plan, [LayerGroup((0,))], pools, 4, kernels, None, link)
-                q, k, v = (x[0][start:end] for x in (problem.q, problem.k, problem.v))
-                outputs.append(host(step.attend(0, q, k, v, problem.scoring)))
-        return np.concatenate(outputs)
+        link._collect = out_of_turn
+        with turn:
+            return attend_in_chunks(link, made, gpu, softmax)
 
-    return on_every_rank(RANKS, work)
+    first, *others = on_every_rank(RANKS, work)
+    assert relative_l2(first, made.reference()) <= TOLERANCE[mx.bfloat16]
+    assert all(np.array_equal(first, other) for other in others)
 
 
 def test_all_ranks_get_the_same_right_answer(gpu):
-    problem = Problem.random([(131, 131)], dtype=mx.bfloat16)
-    first, *others = attend_in_chunks(problem, gpu)
-    assert relative_l2(first, problem.reference()) <= TOLERANCE[mx.bfloat16]
-    assert all(np.array_equal(first, other) for other in others)
+    assert_all_are_right(problem(), gpu, "auto")
+
+
+@pytest.mark.parametrize("outlier", [False, True])
+def test_one_outlier_on_one_rank_turns_fixed_m_off_on_all(gpu, outlier):
+    with watching_the_gate(verdicts := {}):
+        assert_all_are_right(problem(outlier), gpu, "fixed")
+    assert list(verdicts.values()) == [[True, True, not outlier, not outlier]] * RANKS
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_verdict_goes_round_the_ring(tmp_path, ranks):
+    with ThreadPoolExecutor(ranks) as pool:
+        runs = pool.map(
+            lambda place: run_python(place, "-m", "tests.ranks.spread_layer"),
+            places(tmp_path, ranks),
+        )
+        for run in runs:
+            assert json.loads(run.stdout or "null") == [True, True, False, False], run.stderr
