@@ -1,7 +1,9 @@
 """The page at `/`, in headless Chromium."""
 
 import itertools
+import json
 import os
+import secrets
 import shutil
 
 import pytest
@@ -61,6 +63,15 @@ def test_prompts_and_replies_stay_text(server, visit):
     ask(page, MARKUP)
     expect(page.locator("#tally")).to_contain_text(f"{len(server.encode(MARKUP)) + 1} tokens in")
     assert page.locator("#answer").text_content() == MARKUP
+
+    # The tiny model writes a byte at a time. A real one may write a whole tag.
+    delta = {"content": MARKUP, "reasoning_content": MARKUP}
+    chunks = [{"choices": [{"delta": delta}]}, {"error": {"message": MARKUP}}]
+    stream = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+    page.route(f"**{CHAT}", lambda route: route.fulfill(body=stream))
+    ask(page, "Again")
+    for place in ("#trial-problem", "#reasoning", "#answer"):
+        expect(page.locator(place)).to_have_text(MARKUP)
     assert page.locator("main img, main script").count() == 0
     assert page.title().endswith("pagefit")
 
@@ -68,7 +79,7 @@ def test_prompts_and_replies_stay_text(server, visit):
 def test_a_request_shows_its_route_reason_and_progress_and_can_be_stopped(server, visit):
     server.will_say("abc", pause_at=2)
     page = visit(server)
-    ask(page, "x" * 200)
+    ask(page, secrets.token_hex(100))  # which no other test has left in the cache
     row = page.locator("#requests li").first
     expect(row).to_contain_text("128 of 218 prompt")
     expect(row).to_contain_text("composed in chunks of 64 takes")
