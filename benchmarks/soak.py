@@ -5,6 +5,7 @@ the server fails a request, grows, passes its budget or holds a page at the end.
 """
 
 import argparse
+import itertools
 import json
 import random
 import socket
@@ -50,6 +51,8 @@ CLIENTS = 6
 PATIENCE_S = 300
 SAMPLES = 100
 DRIFT_BYTES = 4 * MIB  # the allocators of Python and C never quite come to rest
+# Few, as in a language. Ever new words would still be filling the tokenizer's cache at the end.
+WORDS = ["".join(letters) for letters in itertools.product("bdklmnst", "aeiou", "lnrs")]
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
@@ -163,7 +166,7 @@ class Client:
 
 
 def _text(seed: float, tokens: int) -> str:
-    return "".join(random.Random(seed).choices("abcdefghijklmnopqrstuvwxyz ", k=tokens))
+    return " ".join(random.Random(seed).choices(WORDS, k=tokens // 4 + 1))[:tokens]
 
 
 def write_model(folder: Path) -> None:
