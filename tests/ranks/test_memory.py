@@ -48,12 +48,12 @@ def test_a_rank_never_holds_the_whole_model(tmp_path, family, config):
 
 
 @pytest.mark.parametrize(
-    ("parallel", "config"),
-    [("context", {"head_dim": 256}), ("tensor", {"vocab_size": 32_000})],
+    ("parallel", "ranks", "config"),
+    [("context", 24, {"head_dim": 128}), ("tensor", 8, {"vocab_size": 32_000})],
 )
-def test_what_is_gathered_stays_inside_the_workspace(tmp_path, parallel, config):
+def test_what_is_gathered_stays_inside_the_workspace(tmp_path, parallel, ranks, config):
     folder = write_checkpoint(tmp_path, num_attention_heads=8, num_hidden_layers=1, **config)
-    load = partial(load_rank, MirrorLink(0, 8), parallel, open_checkpoint(str(folder)))
+    load = partial(load_rank, MirrorLink(0, ranks), parallel, open_checkpoint(str(folder)))
     engine = Engine(partial(load, dtype="float32"), EngineOptions(kv_cache_tokens=512))
     engine.start()
     try:
