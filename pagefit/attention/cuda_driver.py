@@ -5,11 +5,14 @@ fault at a time. Page-locked memory is read and written over the bus at full spe
 """
 
 import ctypes
+import threading
 import weakref
 from functools import cache
 from typing import Any
 
 import mlx.core as mx
+
+_thread = threading.local()
 
 
 class LockedMemory:
@@ -27,7 +30,9 @@ class LockedMemory:
 
     def copy_to(self, device_address: int, offset: int, size_bytes: int) -> None:
         """From any thread, beside whatever MLX is running. It returns when the bytes are there."""
-        _call("cuCtxSetCurrent", self._context)
+        if not hasattr(_thread, "has_context"):
+            _call("cuCtxSetCurrent", self._context)
+            _thread.has_context = True
         source, target = ctypes.c_void_p(self.address + offset), ctypes.c_uint64(device_address)
         _call("cuMemcpyHtoD_v2", target, source, ctypes.c_size_t(size_bytes))
 

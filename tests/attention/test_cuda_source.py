@@ -53,6 +53,13 @@ def test_quantised_kernels_compile_for_old_and_new_cards(file, dim, architecture
     assert "Used" in compile_kernel(file, architecture, dtype, D=dim, BITS=bits, MASKED=True)
 
 
+@pytest.mark.parametrize("file", ["move", "post"])
+def test_the_copies_to_and_from_the_host_compile(file, monkeypatch):
+    for name, dtype in {"pool": mx.uint8, "order": mx.int64, "box": mx.int64}.items():
+        monkeypatch.setitem(TYPES, name, dtype)
+    assert "Used" in compile_kernel(file, "sm_75", mx.int32)
+
+
 def test_the_bounds_compile_for_ampere():
     assert stack_bytes(compile_kernel("bounds", "sm_80", mx.bfloat16, D=64)) == 0
 

@@ -162,8 +162,9 @@ def test_published_shapes_have_a_kernel(gpu_name):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="NVRTC runs on Linux")
-@pytest.mark.parametrize("dtype", ["__half", "__nv_bfloat16", "float"])
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16, mx.float32], ids=str)
 def test_the_write_compiles_for_cuda(dtype, monkeypatch):
-    for name, kind in {"states": "float", "new_states": "float", "last_receipt": "int"}.items():
+    kinds = {"states": mx.float32, "new_states": mx.float32, "last_receipt": mx.int32}
+    for name, kind in kinds.items():
         monkeypatch.setitem(test_cuda_source.TYPES, name, kind)
     assert "Used" in test_cuda_source.compile_kernel("write_states", "sm_75", dtype, D=128)

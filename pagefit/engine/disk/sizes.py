@@ -14,7 +14,8 @@ INLETS = 2
 DEFAULT_LIMIT_BYTES = 100 * GIB
 
 # Larger buffers mean fewer waits and files. Past these sizes they gain nothing.
-_READ_SHARE, _MOST_READ_BYTES = 1 / 32, 128 * MIB
+_READ_SHARE, _MOST_READ_BYTES = 1 / 9, 256 * MIB  # of the inlets together
+_MOST_LOAD_BYTES = 16 * MIB
 _WRITE_SHARE, _MOST_WRITE_BYTES = 1 / 16, 512 * MIB
 _LEAST_WINDOW_PAGES, _MOST_WINDOW_PAGES, _MOST_WRITE_PAGES = 4, 1024, 128
 _ROUNDING_BYTES = 1 << 14
@@ -26,7 +27,8 @@ class Staging:
 
     limit_bytes: int = 0  # of the folder
     write_bytes: int = 0
-    read_bytes: int = 0  # of the buffer for loading, and of each inlet
+    load_bytes: int = 0
+    inlet_bytes: int = 0
     window_pages: int = 0  # in an inlet; none without long contexts
     is_mirrored: bool = False  # on CUDA the host has memory of its own
 
@@ -41,11 +43,11 @@ class Staging:
 
     @property
     def _buffers_bytes(self) -> int:
-        return self.write_bytes + self.read_bytes
+        return self.write_bytes + self.load_bytes
 
     @property
     def _inlets_bytes(self) -> int:
-        return INLETS * self.read_bytes if self.window_pages else 0
+        return INLETS * self.inlet_bytes if self.window_pages else 0
 
 
 def spill_folder(options: EngineOptions) -> Path | None:
@@ -66,7 +68,7 @@ def staging_for(
     pages = [footprint.page_bytes(group) for group in groups]
     in_a_layer = [size // len(group.layers) for size, group in zip(pages, groups, strict=True)]
     kv_page = footprint.page_bytes(LayerGroup((0,)))
-    wanted = min(int(room_bytes * _READ_SHARE), _MOST_READ_BYTES) // kv_page
+    wanted = min(int(room_bytes * _READ_SHARE), _MOST_READ_BYTES) // (INLETS * kv_page)
     window_pages = max(min(wanted, _MOST_WINDOW_PAGES, pages_for(context)), _LEAST_WINDOW_PAGES)
     wanted = min(int(room_bytes * _WRITE_SHARE), _MOST_WRITE_BYTES)
     useful = sum(
@@ -75,7 +77,8 @@ def staging_for(
     return Staging(
         limit_bytes=options.spill_limit or DEFAULT_LIMIT_BYTES,
         write_bytes=max(min(wanted, useful), sum(pages)),
-        read_bytes=max(window_pages * kv_page, *in_a_layer),
+        load_bytes=max(min(window_pages * kv_page, _MOST_LOAD_BYTES), *in_a_layer),
+        inlet_bytes=window_pages * kv_page,
         window_pages=window_pages if options.long_context else 0,
         is_mirrored=footprint.target.gpu == "cuda",
     )

@@ -18,7 +18,7 @@ from pagefit.errors import RequestFault
 READERS = min(max((os.cpu_count() or 1) // 2, 2), 8)
 """One thread cannot copy from the system's file cache as fast as a GPU takes the bytes."""
 
-_SHARE_BYTES = 4 << 20
+_SHARE_BYTES = 12 << 20
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Readers(ThreadPoolExecutor):
         return self.submit(verify)
 
     def read(self, reads: list[Read]) -> list[Future[None]]:
-        """In shares of whole pages, so small that reading one overlaps with flushing another."""
+        """In large shares of whole pages, since each costs several turns at the interpreter."""
         shares: list[list[Read]] = []
         left = 0
         for read in reads:

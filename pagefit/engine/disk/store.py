@@ -36,7 +36,7 @@ class Store:
             ) from None
         self.readers = Readers(self._on_damage)
         outgoing, incoming = (
-            host_buffer(n, gpu) for n in (staging.write_bytes, staging.read_bytes)
+            host_buffer(n, gpu) for n in (staging.write_bytes, staging.load_bytes)
         )
         _check_round_trip(incoming, lanes)
         self.writer = Writer(self.folder, self.layout, lanes, outgoing)
