@@ -59,7 +59,7 @@ class Link:
 
     def broadcast(self, words: Indices | None) -> Indices:
         """Rank 0 gives the words, and all get them."""
-        first = np.zeros(1 + _FIRST_WORDS, np.int32)
+        first: Indices = np.zeros(1 + _FIRST_WORDS, np.int32)
         if words is not None:
             first[0], first[1 : 1 + len(words)] = len(words), words[:_FIRST_WORDS]
         first = np.array(self.gather(mx.array(first)))[0]  # in half the hops of a sum
