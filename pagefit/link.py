@@ -59,14 +59,15 @@ class Link:
 
     def broadcast(self, words: Indices | None) -> Indices:
         """Rank 0 gives the words, and all get them."""
-        first: Indices = np.zeros(1 + _FIRST_WORDS, np.int32)
+        first = np.zeros(1 + _FIRST_WORDS, np.int32)
         if words is not None:
             first[0], first[1 : 1 + len(words)] = len(words), words[:_FIRST_WORDS]
         first = np.array(self.gather(mx.array(first)))[0]  # in half the hops of a sum
         if (count := int(first[0])) <= _FIRST_WORDS:
             return first[1 : 1 + count]
         rest = np.zeros(count - _FIRST_WORDS, np.int32) if words is None else words[_FIRST_WORDS:]
-        return np.concatenate([first[1:], np.array(self.sum(mx.array(rest)))])
+        whole: Indices = np.concatenate([first[1:], np.array(self.sum(mx.array(rest)))])
+        return whole
 
     def exchange(self, value: Any) -> list[Any]:
         """Each rank's value, by way of JSON."""
