@@ -64,10 +64,9 @@ class Link:
             first[0], first[1 : 1 + len(words)] = len(words), words[:_FIRST_WORDS]
         first = np.array(self.gather(mx.array(first)))[0]  # in half the hops of a sum
         if (count := int(first[0])) <= _FIRST_WORDS:
-            return first[1 : 1 + count]
+            return first[1 : 1 + count].astype(np.int32)
         rest = np.zeros(count - _FIRST_WORDS, np.int32) if words is None else words[_FIRST_WORDS:]
-        whole: Indices = np.concatenate([first[1:], np.array(self.sum(mx.array(rest)))])
-        return whole
+        return np.concatenate([first[1:], np.array(self.sum(mx.array(rest)))])
 
     def exchange(self, value: Any) -> list[Any]:
         """Each rank's value, by way of JSON."""
