@@ -63,10 +63,12 @@ class Link:
         if words is not None:
             first[0], first[1 : 1 + len(words)] = len(words), words[:_FIRST_WORDS]
         first = np.array(self.gather(mx.array(first)))[0]  # in half the hops of a sum
-        if (count := int(first[0])) <= _FIRST_WORDS:
-            return first[1 : 1 + count].astype(np.int32)
-        rest = np.zeros(count - _FIRST_WORDS, np.int32) if words is None else words[_FIRST_WORDS:]
-        return np.concatenate([first[1:], np.array(self.sum(mx.array(rest)))])
+        count = int(first[0])
+        received: Indices = first[1 : 1 + count]
+        if more := count - len(received):
+            rest = np.zeros(more, np.int32) if words is None else words[_FIRST_WORDS:]
+            received = np.concatenate([received, np.array(self.sum(mx.array(rest)))])
+        return received
 
     def exchange(self, value: Any) -> list[Any]:
         """Each rank's value, by way of JSON."""
