@@ -78,7 +78,7 @@ class Settings(BaseSettings):
     port: Port = 8080
     """The port to listen on; 0 picks a free one."""
     api_key: Key | None = None
-    """The key that every request must carry, except to /health."""
+    """The key that every request must carry, except to /health and the page at /."""
     allowed_origins: Origins = []
     """An origin whose web pages may use the server, such as `http://localhost:3000`, or `*`."""
     allowed_hosts: Hosts = []

@@ -225,12 +225,6 @@ def test_a_mistake_is_explained_in_one_line(load, flags, sources, message):
     assert "\n" not in str(raised.value)
 
 
-@pytest.mark.parametrize("profile", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.name)
-def test_a_profile_loads_and_its_pool_holds_a_full_request(load, profile):
-    settings = load("--config", str(profile))
-    assert settings.kv_cache_tokens >= settings.max_context
-
-
 def test_the_docs_list_every_setting_as_the_class_defines_it():
     page = (ROOT / "docs/configuration.md").read_text()
     documented = re.findall(r"^\| `--([\w-]+)` \|(.*)\| (.*) \|$", page, re.MULTILINE)

@@ -21,8 +21,8 @@ from pagefit.attention.scoring import Scoring
 from pagefit.attention.step import Block, Pace, Pools
 from pagefit.attention.upload import upload
 
-MOST_PADDING = 9 / 4
-"""Rows and splits each grow by less than half."""
+MOST_PADDING = 3 / 2
+"""A bucket is less than this many times what it holds."""
 
 _SHAPES_KEPT = 32
 _LEAST_TABLE_PAGES = 1024

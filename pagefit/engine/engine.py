@@ -148,7 +148,7 @@ class Engine:
             self._arrived += sequences
             self._changed.notify()
         for reason in dict.fromkeys(sequence.plan.reason for sequence in sequences):
-            log.info("Plan: %s", reason)
+            log.debug("Plan: %s", reason)
         return ticket
 
     def _cancel(self, sequences: list[Sequence]) -> None:

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from pagefit.attention.pacing import Pacer
-from pagefit.attention.padded import MOST_PADDING, CompiledLayers, PaddedStep, can_pad
+from pagefit.attention.padded import MOST_PADDING, CompiledLayers, PaddedStep, bucket, can_pad
 from pagefit.attention.plan import StepPlan
 from pagefit.attention.pool import PagedKV
 from pagefit.attention.recurrent import StatePool
@@ -155,10 +155,17 @@ class Runner:
         geometry, plan = self._model.geometry, step_plan(chunks)
         model = geometry.groups, self.pools, geometry.heads, self._kernels
         if self.compiled and not elsewhere and can_pad(plan, geometry.groups, self._kernels):
-            padded = blocks.times(MOST_PADDING)
+            padded = self._padded_blocks(chunks, blocks)
             if padded.carried + max(padded.mixers) + padded.mlp <= room_bytes:
                 return PaddedStep(plan, *model, self._pace(padded), self.compiled)
         return Step(plan, *model, self._pace(blocks), elsewhere)
+
+    def _padded_blocks(self, chunks: list[Chunk], blocks: Blocks) -> Blocks:
+        """Rows of padding count like any others, since they can change how keys are split."""
+        if missing := bucket(len(chunks)) - len(chunks):
+            works = [Work("decode", 1, chunk.end) for chunk in chunks]
+            blocks = self._footprint.blocks([*works, *[Work("decode", 1, 0)] * missing])
+        return blocks.times(MOST_PADDING)
 
     def _pace(self, blocks: Blocks) -> Pace:
         groups = zip(self._model.geometry.groups, blocks.mixers, strict=True)

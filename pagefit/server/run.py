@@ -1,6 +1,7 @@
 """The server's life: start in order, serve, stop in order."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -55,6 +56,7 @@ def serve(settings: Settings, load: Callable[..., PagedModel] = load_model) -> i
             settings.engine_options(),
         )
         engine.start()
+        gc.freeze()  # or each full collection stops all streams to walk the libraries
         try:
             names = tuple(dict.fromkeys([settings.model, *settings.served_model_name]))
             eos = checkpoint.stop_tokens.union([] if tokenizer.eos is None else [tokenizer.eos])

@@ -131,7 +131,7 @@ def test_a_hybrids_scratch_does_not_grow_with_its_prompt(tmp_path, pytestconfig)
 
 
 def test_a_request_may_lower_its_own_allowance(tmp_path, caplog):
-    caplog.set_level("INFO")
+    caplog.set_level("DEBUG", "pagefit")
     with running_engine(write_checkpoint(tmp_path, **WIDE), prefix_cache=False) as engine:
         free, held = (
             generate(engine, greedy(prompt(1500), 4, workspace_bytes=size))

@@ -25,7 +25,7 @@ DELTA = {
 
 def test_shapes_are_few_and_never_much_too_large():
     assert sorted({padded.bucket(n) for n in range(1, 33)}) == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
-    assert all(n <= padded.bucket(n) < 1.5 * n for n in range(1, 5000))
+    assert all(n <= padded.bucket(n) < padded.MOST_PADDING * n for n in range(1, 5000))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import anthropic
 import openai
 import pytest
 
@@ -7,7 +8,7 @@ from tests.server.harness import CHAT, MODEL, error_of
 def test_every_served_name_is_listed_and_can_be_retrieved(server):
     listed = server.http.get("/v1/models").json()["data"]
     folder, alias = (openai.types.Model.model_validate(model, strict=True) for model in listed)
-    assert alias.id == MODEL
+    assert alias.id == anthropic.types.ModelInfo.model_validate(listed[1]).id == MODEL
     for model in (folder, alias):
         assert server.client.models.retrieve(model.id).id == model.id
     assert server.http.get(f"/v1/models/{MODEL}").json()["id"] == MODEL

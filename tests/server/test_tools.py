@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from pagefit.server.errors import ApiError
+from pagefit.server.openai.conversation import ConversationFields
 from tests.models.replies import qwen_json, qwen_xml
 from tests.server.agents import (
     TOOLS,
@@ -162,3 +164,16 @@ def test_each_turn_of_an_agent_reuses_what_the_template_left_unchanged(agent_ser
             result = f"Result {turn}. " * 20
             [call] = message.tool_calls
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+
+
+def test_allowed_tools_narrow_what_the_model_is_offered():
+    def conversation(name):
+        allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": name}}]}
+        choice = {"type": "allowed_tools", "allowed_tools": allowed}
+        fields = {"messages": HI, "tools": TOOLS, "tool_choice": choice}
+        return ConversationFields.model_validate(fields).conversation()
+
+    narrowed = conversation("now")
+    assert ([tool.name for tool in narrowed.tools], narrowed.tool_choice) == (["now"], "required")
+    with pytest.raises(ApiError):
+        conversation("later")

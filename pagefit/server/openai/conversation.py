@@ -87,10 +87,11 @@ class ConversationFields(Fields):
     continue_final_message: bool = False
 
     def conversation(self) -> Conversation:
+        tools, choice = _offered([_tool(tool.function) for tool in self.tools], self.tool_choice)
         return Conversation(
             messages=[_message(given, f"messages[{i}]") for i, given in enumerate(self.messages)],
-            tools=[_tool(tool.function) for tool in self.tools],
-            tool_choice=_tool_choice(self.tool_choice),
+            tools=tools,
+            tool_choice=choice,
             parallel_calls=self.parallel_tool_calls,
             answer_schema=_answer_schema(self.response_format),
             template_arguments=self.chat_template_kwargs,
@@ -131,6 +132,16 @@ def _part_text(part: PartFields, param: str) -> str:
 
 def _tool(given: FunctionFields) -> Tool:
     return Tool(given.name, given.description, given.parameters, given.strict)
+
+
+def _offered(tools: list[Tool], given: Any) -> tuple[list[Tool], ToolChoice]:
+    match given:
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)}}:
+            named = {_tool_choice(tool) for tool in allowed}
+            if named - {NamedTool(tool.name) for tool in tools}:
+                raise invalid("tool_choice", "it allows a tool that is not among `tools`.")
+            return [tool for tool in tools if NamedTool(tool.name) in named], _tool_choice(mode)
+    return tools, _tool_choice(given)
 
 
 def _tool_choice(given: Any) -> ToolChoice:

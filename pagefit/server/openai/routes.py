@@ -1,5 +1,7 @@
 """OpenAI's routes."""
 
+from datetime import UTC, datetime
+
 from fastapi import FastAPI
 from starlette.routing import Route
 from starlette.types import ASGIApp
@@ -31,6 +33,10 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
             "created": service.model.loaded_at,
             "owned_by": "pagefit",
             "max_model_len": service.model.max_context,
+            # What Anthropic's clients read.
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(service.model.loaded_at, UTC).isoformat(),
         }
 
     @app.get("/v1/models")
