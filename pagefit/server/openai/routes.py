@@ -36,6 +36,7 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
             # What Anthropic's clients read.
             "type": "model",
             "display_name": name,
+            "lifecycle": "active",
             "created_at": datetime.fromtimestamp(service.model.loaded_at, UTC).isoformat(),
         }
 
