@@ -7,6 +7,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from pagefit.server.anthropic.routes import anthropic_routes
+from pagefit.server.endpoint import log_refusal
 from pagefit.server.error_shapes import error_at
 from pagefit.server.errors import ApiError, shorten
 from pagefit.server.metrics import CONTENT_TYPE
@@ -51,6 +52,7 @@ async def _answer_error(request: Request, exception: Exception) -> Response:
             error = ApiError(message, None, "unknown_url", 404)
         case _:
             error = ApiError("The server failed. Its log has the cause.", status=500)
+    log_refusal(error)
     return error_at(request.scope["path"], error)
 
 

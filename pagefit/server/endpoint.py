@@ -53,7 +53,7 @@ class Endpoint:
         except ClientDisconnect:
             pass
         except ApiError as error:
-            log.info("Answered %d (%s)", error.status, error.code)
+            log_refusal(error)
             await self._refuse(error, send)
 
     def _read(self, body: bytes) -> tuple[Job, Reply]:
@@ -98,10 +98,15 @@ class Query:
         except ClientDisconnect:
             pass
         except ApiError as error:
+            log_refusal(error)
             await _send_whole(send, error_response(error, self._error_body(error)))
 
     def _respond(self, body: bytes) -> Response:
         return JSONResponse(self._answer(parse_body(body), self._model))
+
+
+def log_refusal(error: ApiError) -> None:
+    log.info("Answered %d (%s)", error.status, error.code)
 
 
 def error_response(error: ApiError, body: Json) -> Response:

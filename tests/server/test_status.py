@@ -65,3 +65,10 @@ def test_the_parts_are_those_of_start_up_and_only_the_last_requests_are_kept(ser
     assert f"weights {parts['weights']:.1f} MiB, KV cache {pool:.1f} MiB" in server.log
     assert f"workspace {parts['workspace']:.1f} MiB" in server.log
     assert min(parts.values()) >= 0
+
+
+def test_a_refusal_on_any_route_leaves_a_line_in_the_log(server):
+    before = server.log.count("Answered")
+    assert server.http.get("/v2/models").status_code == 404
+    assert server.http.post("/tokenize", content="{").status_code == 400
+    assert server.log.count("Answered") == before + 2
