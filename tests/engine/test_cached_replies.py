@@ -96,13 +96,13 @@ def test_nan_in_mid_prompt_leaves_nothing_in_the_cache(model):
     def poison(paged):
         """The whole of a step with the token 0 goes bad, as when a NaN spreads within a chunk."""
         first = paged._body.layers[0]
-        mlp, hidden, factor = first.mlp, paged.hidden, [1.0]
+        norm, hidden, factor = first.post_attention_layernorm, paged.hidden, [1.0]
 
         def watched(tokens, step):
             factor[0] = mx.nan if len(tokens) > 1 and 0 in tokens.tolist() else 1.0
             return hidden(tokens, step)
 
-        first.mlp, paged.hidden = lambda x: mlp(x) * factor[0], watched
+        first.post_attention_layernorm, paged.hidden = lambda x: norm(x) * factor[0], watched
         return paged
 
     shared = [token or 1 for token in prompt(100)]

@@ -6,7 +6,6 @@ import pytest
 from pagefit.attention.plan import pages_for
 from pagefit.attention.step import Step
 from pagefit.engine import startup
-from pagefit.engine.loop import Loop
 from pagefit.engine.options import EngineOptions
 from pagefit.engine.request import Failed, Request, Sampling
 from pagefit.engine.sequence import Sequence
@@ -33,10 +32,10 @@ def alone(hybrid):
 def loop_with(folder, request, **options):
     """An engine's loop that the test steps by hand."""
     model = load_model(open_checkpoint(str(folder)), dtype="float32")
-    admission, scheduler, runner = startup.prepare(model, EngineOptions(**options))
+    admission, loop = startup.prepare(model, EngineOptions(**options), lambda _: None)
     sequence = Sequence(request, admission.capacity.max_context)
-    scheduler.add(sequence)
-    return Loop(scheduler, runner, lambda _: None), sequence
+    loop.scheduler.add(sequence)
+    return loop, sequence
 
 
 @pytest.mark.usefixtures("pacing")

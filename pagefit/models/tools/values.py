@@ -78,6 +78,7 @@ def typed(text: str, kinds: Set[str]) -> str:
     if kind == "number" and "integer" in kinds and kind not in kinds and value.is_integer():
         return str(int(Decimal(spelt)))
     fits = not kinds or kind in kinds or (kind == "integer" and "number" in kinds)
+    fits |= kind == "number" and "integer" in kinds and "string" not in kinds
     # Models write null for an optional parameter of any type.
     if kind == "string" or not (fits or (kind == "null" and "string" not in kinds)):
         return encode(text)
