@@ -3,6 +3,7 @@
 import errno
 import os
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 import mlx.core as mx
@@ -24,6 +25,15 @@ SMALL_POOL = {"long_context": True, "kv_cache_tokens": 128}
 
 def entries(path):
     return sorted(path.glob("pagefit-*.safetensors"))
+
+
+def size_of(path):
+    """While a server is deleting files."""
+    total = 0
+    for file in entries(path):
+        with suppress(FileNotFoundError):
+            total += file.stat().st_size
+    return total
 
 
 def scored(tokens, max_tokens, **fields):
@@ -207,7 +217,7 @@ def test_the_limit_bounds_the_context_and_the_folder(dense, tmp_path):
         for seed in range(3):
             replies = generate(engine, greedy(prompt(longest - 1, seed), 1))
             assert replies.endings == [Finished("length")]
-            assert sum(path.stat().st_size for path in entries(tmp_path)) <= MIB // 2
+            assert MIB // 8 < size_of(tmp_path) <= MIB // 2
         with pytest.raises(ContextTooLong, match=r"--spill-limit 0\.7MiB"):
             generate(engine, greedy(prompt(1000), 1))
 
