@@ -4,6 +4,7 @@ MLX allocates an operation's output when it launches the operation, and frees an
 when the device has finished a whole batch of work. Left alone, it holds several layers at once.
 """
 
+from collections import deque
 from contextlib import suppress
 from typing import TypeVar
 
@@ -11,26 +12,41 @@ import mlx.core as mx
 
 T = TypeVar("T")
 
+# Work is launched in parts, so that the device is busy with one while the host builds the next.
+_PART_BYTES, _PARTS_AHEAD = 256 << 20, 8
+
 
 class Pacer:
     """Work is announced before it is built, with the most that it can allocate."""
 
     def __init__(self, ceiling_bytes: int, *, runs_ahead: bool) -> None:
         self.ceiling_bytes = ceiling_bytes
-        self._evaluate = mx.async_eval if runs_ahead else mx.eval
+        self._runs_ahead = runs_ahead
         self._unlaunched_bytes = 0
+        self._nothing = mx.array(0)
+        self._markers: deque[mx.array] = deque()  # each is ready when a launch has ended
 
     def make_room(self, needed_bytes: int, built: object = ()) -> None:
         """`built` holds the arrays to which all the work announced so far leads."""
-        if not self._fits(self._unlaunched_bytes + needed_bytes):
+        is_whole_part = self._runs_ahead and self._unlaunched_bytes >= _PART_BYTES
+        if is_whole_part or not self._fits(self._unlaunched_bytes + needed_bytes):
             self.launch(built)
+            # The device stays busy with the later launches while the earlier free their buffers.
+            while self._markers and not self._fits(needed_bytes):
+                mx.eval(self._markers.popleft())
             if not self._fits(needed_bytes):
                 mx.synchronize()
         self._unlaunched_bytes += needed_bytes
 
     def launch(self, built: object) -> None:
-        self._evaluate(built)
         self._unlaunched_bytes = 0
+        if not self._runs_ahead:
+            mx.eval(built)
+            return
+        self._markers.append(mx.stop_gradient(self._nothing))  # which takes no memory or kernel
+        mx.async_eval(built, self._markers[-1])
+        if len(self._markers) > _PARTS_AHEAD:
+            mx.eval(self._markers.popleft())
 
     def _fits(self, more_bytes: int) -> bool:
         return mx.get_active_memory() + more_bytes <= self.ceiling_bytes

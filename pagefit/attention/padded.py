@@ -130,7 +130,7 @@ def _pad_spans(spans: Sequence[Span], missing: int) -> list[Span]:
 
 def _compile(block: Block, pools: Pools, batch: Batch | StateBatch, kernels: Kernels) -> Block:
     def traced(x: mx.array, positions: mx.array, *arrays: mx.array) -> mx.array:
-        return block(x, None, _TracedStep(positions, arrays, pools, batch, kernels))
+        return block(x, _TracedStep(positions, arrays, pools, batch, kernels))
 
     return mx.compile(traced)
 
@@ -155,6 +155,9 @@ class _TracedStep:
 
     def before_mlp(self, x: mx.array) -> None:
         """Likewise."""
+
+    def wanted(self, layer: int, x: mx.array, axis: int = 1) -> mx.array:
+        return x
 
     def attend(
         self, layer: int, q: mx.array, k: mx.array, v: mx.array, scoring: Scoring

@@ -85,18 +85,18 @@ def run_checks(gpu: Gpu | None, shape: Heads) -> list[Check]:
     """Without a GPU, the portable routes are checked."""
     kernels, tolerance = expected_kernels(gpu, shape, None), _TOLERANCES[shape.dtype]
     rounding = _TOLERANCES[mx.float32] if shape.kv_bits else 0  # of the rotation
-    checks = [_run("write", lambda: _write_error(gpu, shape), rounding)]
+    checks = [run_check("write", lambda: _write_error(gpu, shape), rounding)]
     writer = None if checks[0].failure else gpu
     if kernels.decode == gpu:
-        checks.append(_run("decode", lambda: _decode_error(gpu, writer, shape), tolerance))
+        checks.append(run_check("decode", lambda: _decode_error(gpu, writer, shape), tolerance))
     if kernels.fused == gpu:
         name = "fused" if gpu else "tiled"
         if gpu and shape.kv_bits:  # its tiles round the queries, keys and values once more
             tolerance *= 2
-        checks.append(_run(name, lambda: _prefill_error(gpu, writer, shape), tolerance))
+        checks.append(run_check(name, lambda: _prefill_error(gpu, writer, shape), tolerance))
     if kernels.recurrent == gpu and shape.delta:
         measure = partial(recurrent.self_check_error, gpu, shape.delta, shape.dtype)
-        checks.append(_run("recurrent", measure, _RULE_TOLERANCES[shape.dtype]))
+        checks.append(run_check("recurrent", measure, _RULE_TOLERANCES[shape.dtype]))
     return checks
 
 
@@ -106,10 +106,10 @@ def check_fixed_m(gpu: Gpu | None, shape: Heads) -> list[Check]:
     if not has_route or shape.dtype == mx.float16 or shape.kv_bits:
         return []
     measure = partial(_prefill_error, gpu, None, shape, "fixed")
-    return [_run("fixed_m", measure, _TOLERANCES[shape.dtype])]
+    return [run_check("fixed_m", measure, _TOLERANCES[shape.dtype])]
 
 
-def _run(kernel: str, measure: Callable[[], float], tolerance: float) -> Check:
+def run_check(kernel: str, measure: Callable[[], float], tolerance: float) -> Check:
     started = time.perf_counter()
     try:
         error = measure()
@@ -147,7 +147,7 @@ class _Sample:
         """What the pages hold, as `[2, pages, kv_heads, page_tokens, D]`."""
         mx.eval(self.kv.receipt)
         quantiser = self.kv.quantiser
-        return np.stack([_host(quantiser.decode(x) if quantiser else x) for x in self.kv.arrays])
+        return np.stack([host(quantiser.decode(x) if quantiser else x) for x in self.kv.arrays])
 
     def rotated(self, rows: NDArray[np.float64]) -> NDArray[np.float64]:
         """As quantised keys are. Twice over, this divides the rows by the size of a block."""
@@ -159,7 +159,7 @@ class _Sample:
     def held(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The keys and values that attention is to use: as given, or as quantising left them."""
         if self.kv.quantiser is None:
-            return _host(self.k), _host(self.v)
+            return host(self.k), host(self.v)
         k, v = (x[self.slots // PAGE_TOKENS, :, self.slots % PAGE_TOKENS] for x in self.pool())
         return self.rotated(k) * self.kv.quantiser.block, v
 
@@ -169,7 +169,7 @@ class _Sample:
         keys, values = (np.split(x.repeat(group, 1), ends) for x in self.held())
         outputs = []
         for (span, rows), k, v in zip(batch.rows(), keys, values, strict=True):
-            scores = _host(q[rows]).swapaxes(0, 1) @ k.transpose(1, 2, 0) * scale
+            scores = host(q[rows]).swapaxes(0, 1) @ k.transpose(1, 2, 0) * scale
             weights = np.exp(scores) * np.tri(span.query_count, len(k), span.query_position)
             output = weights @ v.swapaxes(0, 1) / weights.sum(-1, keepdims=True)
             outputs.append(output.swapaxes(0, 1))
@@ -180,15 +180,13 @@ def _write_error(gpu: Gpu | None, shape: Heads) -> float:
     sample = _Sample(shape, gpu)
     pool = sample.pool()
     expected = np.zeros_like(pool)
-    for stored, new in zip(
-        expected, (sample.rotated(_host(sample.k)), _host(sample.v)), strict=True
-    ):
+    for stored, new in zip(expected, (sample.rotated(host(sample.k)), host(sample.v)), strict=True):
         stored[sample.slots // PAGE_TOKENS, :, sample.slots % PAGE_TOKENS] = new
     if shape.kv_bits:  # only what is more than the format's own error counts
         allowed = _quantising_error(expected, shape.kv_bits)
         pool -= np.clip(pool - expected, -allowed, allowed)
     states = recurrent.write_error(gpu, shape.delta, shape.dtype) if shape.delta else 0
-    return _relative_error(pool, expected) + states
+    return relative_error(pool, expected) + states
 
 
 def _quantising_error(rows: NDArray[np.float64], bits: int) -> NDArray[np.float64]:
@@ -208,7 +206,7 @@ def _decode_error(gpu: Gpu | None, writer: Gpu | None, shape: Heads) -> float:
     for copies, splits in product((1, device.cores()) if gpu == "cuda" else (1,), (1, 3)):
         crowd = Batch([*batch.spans] * copies, shape.heads, shape.kv_heads, splits)
         output = decode.attend(mx.tile(q, (copies, 1, 1)), sample.kv, crowd, scoring, gpu)
-        errors.append(_relative_error(_host(output[-len(q) :]), expected))
+        errors.append(relative_error(host(output[-len(q) :]), expected))
     return float(np.max(errors))
 
 
@@ -224,14 +222,12 @@ def _prefill_error(
     attend = partial(fused.attend, gpu=gpu) if gpu else tiled.attend
     outputs = [attend(q, sample.kv, both, scoring), attend(q[45:], sample.kv, short, scoring)]
     expected = sample.reference(q, both, scoring.scale)
-    return _relative_error(
-        _host(mx.concatenate(outputs)), np.concatenate([expected, expected[45:]])
-    )
+    return relative_error(host(mx.concatenate(outputs)), np.concatenate([expected, expected[45:]]))
 
 
-def _host(array: mx.array) -> NDArray[np.float64]:
+def host(array: mx.array) -> NDArray[np.float64]:
     return np.array(array.astype(mx.float32), np.float64)
 
 
-def _relative_error(actual: NDArray[np.float64], expected: NDArray[np.float64]) -> float:
+def relative_error(actual: NDArray[np.float64], expected: NDArray[np.float64]) -> float:
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))

@@ -1,11 +1,12 @@
 """One step's attention: the object that every layer gets in place of a cache."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, groupby
 from typing import Protocol
 
 import mlx.core as mx
+import numpy as np
 
 from pagefit.attention import recurrent, routes, streamed
 from pagefit.attention.batch import Batch
@@ -18,7 +19,7 @@ from pagefit.attention.scoring import Scoring
 from pagefit.attention.upload import upload
 
 Block = Callable[..., mx.array]
-"""A decoder layer of mlx-lm: it takes hidden states, a mask and a cache."""
+"""A decoder layer: it takes hidden states and the step."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,13 @@ class Step:
     ) -> None:
         self._elsewhere = elsewhere
         self._pace = pace
-        self.rows = sum(span.query_count for span in plan.spans[0])
+        self.ends = np.cumsum([span.query_count for span in plan.spans[0]], dtype=np.int32)
+        self.rows = int(self.ends[-1])
         self.positions = upload(plan.positions())
         self._pools = pools
         self._kernels = kernels
         self._by_layer: dict[int, tuple[Slots, list[tuple[Route, Batch]]]] = {}
+        self._narrowed: tuple[int, mx.array] | None = None
         self._state_batches: dict[int, StateBatch] = {}
         for index, group in enumerate(groups):
             if group.recurrent:
@@ -82,8 +85,29 @@ class Step:
             slots = Slots(plan.written_slots(index))
             self._by_layer |= dict.fromkeys(group.layers, (slots, batches))
 
+    def narrow(self, layer: int) -> None:
+        """That layer stores all keys and values, but goes on with each sequence's last token alone.
+
+        This suits the last layer, whose other outputs serve only to score a prompt.
+        """
+        self._narrowed = layer, upload(self.ends - 1)
+        if layer in self._by_layer:
+            slots, batches = self._by_layer[layer]
+            spans = [_last_query(span) for _, batch in batches for span in batch.spans]
+            like = batches[0][1]
+            self._by_layer[layer] = (
+                slots,
+                [("decode", Batch(spans, like.heads, like.kv_heads, like.splits))],
+            )
+
+    def wanted(self, layer: int, x: mx.array, axis: int = 1) -> mx.array:
+        """The tokens with which that layer goes on."""
+        if self._narrowed and self._narrowed[0] == layer:
+            return mx.take(x, self._narrowed[1], axis)
+        return x
+
     def run(self, layer: int, block: Block, x: mx.array) -> mx.array:
-        return block(x, None, self)
+        return block(x, self)
 
     def before_mixer(self, layer: int, x: mx.array) -> None:
         self._pace.pacer.make_room(self._pace.mixer_bytes[layer], x)
@@ -124,6 +148,10 @@ class Step:
 
     def make_mask(self, *_: object, **__: object) -> None:
         """mlx-lm's models ask their cache for a mask. Our routes work from positions."""
+
+
+def _last_query(span: Span) -> Span:
+    return replace(span, query_position=span.query_position + span.query_count - 1, query_count=1)
 
 
 def _runs(taken: Sequence[Route], spans: Sequence[Span]) -> list[tuple[Route, list[Span]]]:

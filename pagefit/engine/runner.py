@@ -96,9 +96,8 @@ class Runner:
                 self._score_prompt(chunk, hidden[end - chunk.count : end], spare_bytes)
         logits_bytes = self._footprint.logits_bytes(len(chunks))
         self._pacer.make_room(logits_bytes, hidden)
-        last = (
-            slice(len(chunks)) if len(chunks) == ends[-1] else upload(np.array(ends, np.int32) - 1)
-        )
+        has_others = len(chunks) < ends[-1] == len(hidden)
+        last = upload(np.array(ends, np.int32) - 1) if has_others else slice(len(chunks))
         logits = self._logits(hidden[last])
         self._pacer.launch(logits)
         return Forward([chunk.sequence for chunk in chunks], logits, spare_bytes - logits_bytes)
@@ -158,7 +157,24 @@ class Runner:
             padded = self._padded_blocks(chunks, blocks)
             if padded.carried + max(padded.mixers) + padded.mlp <= room_bytes:
                 return PaddedStep(plan, *model, self._pace(padded), self.compiled)
-        return Step(plan, *model, self._pace(blocks), elsewhere)
+        last = geometry.layers - 1
+        narrowing = self._narrowing_bytes(chunks, blocks, room_bytes, elsewhere)
+        step = Step(plan, *model, self._pace(blocks, narrowing), elsewhere)
+        if narrowing:
+            step.narrow(last)
+        return step
+
+    def _narrowing_bytes(
+        self, chunks: list[Chunk], blocks: Blocks, room_bytes: int, elsewhere: Elsewhere | None
+    ) -> int:
+        """What the last layer needs more if it decodes last tokens alone, or 0 if it must not."""
+        if all(c.count == 1 for c in chunks) or any(
+            c.sequence.request.score_prompt for c in chunks
+        ):
+            return 0
+        piece = self._piece_tokens if elsewhere else 0
+        more = max(self._footprint.blocks([Work("decode", 1, c.end, piece) for c in chunks]).mixers)
+        return more if blocks.carried + max(blocks.mixers) + more <= room_bytes else 0
 
     def _padded_blocks(self, chunks: list[Chunk], blocks: Blocks) -> Blocks:
         """Rows of padding count like any others, since they can change how keys are split."""
@@ -167,9 +183,10 @@ class Runner:
             blocks = self._footprint.blocks([*works, *[Work("decode", 1, 0)] * missing])
         return blocks.times(MOST_PADDING)
 
-    def _pace(self, blocks: Blocks) -> Pace:
+    def _pace(self, blocks: Blocks, more_in_last: int = 0) -> Pace:
         groups = zip(self._model.geometry.groups, blocks.mixers, strict=True)
         mixers = {layer: size for group, size in groups for layer in group.layers}
+        mixers[max(mixers)] += more_in_last
         return Pace(self._pacer, mixers, blocks.mlp)
 
     def _score_prompt(self, chunk: Chunk, hidden: mx.array, spare_bytes: int) -> None:

@@ -13,23 +13,23 @@ from pagefit.attention.step import Step
 class PagedDelta(nn.Module):
     """Keeps the stock layer's weights, and carries each sequence's state in the step's slots."""
 
-    def __init__(self, stock: nn.Module, layer: int, shape: DeltaShape) -> None:
+    def __init__(self, stock: nn.Module, norm: nn.Module, layer: int, shape: DeltaShape) -> None:
         super().__init__()
         self.stock = stock
+        self.norm = norm
         self.layer = layer
         self.shape = shape
         self.filters = Filters(stock.conv1d.weight.squeeze(-1), shape)
 
-    def __call__(self, x: mx.array, mask: None, cache: Step) -> mx.array:
-        """`[1, tokens, hidden]` in and out."""
+    def __call__(self, x: mx.array, step: Step) -> mx.array:
+        """`[1, tokens, hidden]` to `[1, wanted tokens, value heads * their size]`."""
         stock, x = self.stock, x.squeeze(0)
-        projected = stock.projections(x)
+        projected = stock.projections(x, self.norm)
         qkv, z, b, a = self._regroup(*projected) if len(projected) == 2 else projected
         decay, beta = _gates(a, b, stock.A_log, stock.dt_bias)
-        mixed = cache.recur(self.layer, qkv, decay, beta, self.filters)
+        mixed = step.recur(self.layer, qkv, decay, beta, self.filters)
         gated = stock.norm(mixed, z.reshape(mixed.shape))
-        output: mx.array = stock.out_proj(gated.reshape(1, x.shape[0], -1))
-        return output
+        return step.wanted(self.layer, gated.reshape(1, x.shape[0], -1))
 
     def _regroup(self, qkvz: mx.array, ba: mx.array) -> list[mx.array]:
         """Qwen3-Next has two projections for the four, with their outputs grouped by key head."""

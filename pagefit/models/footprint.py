@@ -59,7 +59,7 @@ class Footprint:
         geometry, tokens = self.geometry, sum(work.queries for work in works)
         # Each block also makes its output, the sum with the residual, and the next block's norm.
         # Gemma's norm the output too.
-        around = self._activations(tokens * (6 if self._is_gemma else 3) * geometry.hidden)
+        around = self._activations(tokens * (6 if geometry.is_gemma else 3) * geometry.hidden)
         around += _SMALL_ARRAYS_BYTES + self._split_matmuls(tokens)
         if self._divides_weights:  # the sum over ranks
             around += tokens * geometry.hidden * self.target.itemsize
@@ -165,7 +165,7 @@ class Footprint:
     def _mlp(self, tokens: int) -> int:
         geometry, experts = self.geometry, self.geometry.experts
         # SwiGLU works in place on the two projections. GELU's approximation does not.
-        dense = self._activations(tokens * (4 if self._is_gemma else 2) * geometry.mlp)
+        dense = self._activations(tokens * (4 if geometry.is_gemma else 2) * geometry.mlp)
         dense += self._slices(tokens, geometry.mlp) + self._rearranged(3 * geometry.mlp)
         if experts is None:
             return dense
@@ -179,10 +179,6 @@ class Footprint:
     @property
     def _divides_weights(self) -> bool:
         return self.geometry.ranks > 1 and self.geometry.parallel == "tensor"
-
-    @property
-    def _is_gemma(self) -> bool:
-        return self.geometry.family.startswith("gemma")
 
     def _activations(self, elements: int) -> int:
         """The counts are CUDA's, where they were measured. Metal gets twice the room, unmeasured.

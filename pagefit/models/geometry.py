@@ -49,6 +49,10 @@ class Geometry:
     parallel: Parallel = "tensor"
 
     @property
+    def is_gemma(self) -> bool:
+        return self.family.startswith("gemma")
+
+    @property
     def spreads_pages(self) -> bool:
         return self.ranks > 1 and self.parallel == "context"
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.gemma3_text import clip_residual
 from mlx_lm.models.rope_utils import initialize_rope
 
 from pagefit.attention.padded import PaddedStep
@@ -14,14 +15,15 @@ from pagefit.models.config import Config, number
 from pagefit.models.delta import PagedDelta
 from pagefit.models.families import LINEAR
 from pagefit.models.geometry import Geometry
-from pagefit.models.layers import GatedAttention, GatedMlp, Paced, PagedAttention, SteppedLayer
+from pagefit.models.layers import DecoderLayer, GatedAttention, GeGlu, PagedAttention, SwiGlu
 from pagefit.models.projections import Projections
+from pagefit.models.residual import Residual
 from pagefit.models.rope import PackedRope
 from pagefit.models.unread import UnreadWeights
 
 
 class PagedModel:
-    """Takes `stock` over: its attention layers are replaced in this instance alone.
+    """Takes `stock` over: its decoder layers are replaced in this instance alone.
 
     Scales, caps, windows and rotations come from `config`, of which mlx-lm ignores some.
     """
@@ -46,10 +48,14 @@ class PagedModel:
                 module.cut()
         matvec.replace_linears(self._stock)
         self._head = _head(self._stock)
-        self._replace_layers(self._body.layers, self._config)
+        config, layers = self._config, self._body.layers
+        ropes = {kind: _rope(config, kind, self.geometry) for kind in config["rope_parameters"]}
+        for index, (stock, kind) in enumerate(zip(layers, config["layer_types"], strict=True)):
+            mixer = self._mixer(stock, index, None if kind == LINEAR else ropes[kind])
+            layers[index] = DecoderLayer(stock, index, mixer, self._mlp(stock))
 
     def hidden(self, tokens: mx.array, step: Step | PaddedStep) -> mx.array:
-        """`[tokens]` to the final `[tokens, hidden]`."""
+        """`[tokens]` to the final `[wanted tokens, hidden]`."""
         states: mx.array = self._body(tokens[None], cache=[step] * self.geometry.layers)
         return states.squeeze(0)
 
@@ -58,25 +64,39 @@ class PagedModel:
         logits: mx.array = self._head(hidden)
         return logits if self._logit_cap is None else _cap(logits, self._logit_cap)
 
-    def _replace_layers(self, layers: list[nn.Module], config: Config) -> None:
-        geometry = self.geometry
+    def _mixer(
+        self, stock: nn.Module, layer: int, rope: PackedRope | None
+    ) -> tuple[nn.Module, Residual]:
+        geometry, norm = self.geometry, stock.input_layernorm
+        if rope is None:
+            assert geometry.delta
+            delta = PagedDelta(stock.linear_attn, norm, layer, geometry.delta)
+            return delta, self._residual(stock.linear_attn.out_proj)
+        scale = (number(self._config, "query_pre_attn_scalar") or geometry.head_dim) ** -0.5
+        scoring = Scoring(scale, window=geometry.window(layer), softcap=geometry.softcap)
         attention = GatedAttention if geometry.gated else PagedAttention
-        scale = (number(config, "query_pre_attn_scalar") or geometry.head_dim) ** -0.5
-        ropes = {kind: _rope(config, kind, geometry) for kind in config["rope_parameters"]}
-        for index, (layer, kind) in enumerate(zip(layers, config["layer_types"], strict=True)):
-            layers[index] = SteppedLayer(layer, index)
-            owner, name = (
-                (layer.mlp, "shared_expert") if "switch_mlp" in layer.mlp else (layer, "mlp")
-            )
-            if name in owner:
-                owner[name] = GatedMlp(owner[name], is_gemma=geometry.family.startswith("gemma"))
-            if geometry.delta and kind == LINEAR:
-                layer.linear_attn = Paced(PagedDelta(layer.linear_attn, index, geometry.delta))
-                continue
-            scoring = Scoring(scale, window=geometry.window(index), softcap=geometry.softcap)
-            layer.self_attn = Paced(
-                attention(layer.self_attn, index, geometry.head_dim, ropes[kind], scoring)
-            )
+        mixer = attention(stock.self_attn, norm, layer, geometry.head_dim, rope, scoring)
+        after = stock.post_attention_layernorm if geometry.is_gemma else None
+        return mixer, self._residual(stock.self_attn.o_proj, after)
+
+    def _mlp(self, stock: nn.Module) -> tuple[nn.Module, Residual]:
+        mlp, norm = stock.mlp, stock.post_attention_layernorm
+        if self.geometry.is_gemma:
+            after = self._residual(mlp.down_proj, stock.post_feedforward_layernorm)
+            return GeGlu(mlp, stock.pre_feedforward_layernorm), after
+        if "switch_mlp" not in mlp:
+            return SwiGlu(mlp, norm), self._residual(mlp.down_proj)
+        if shared := mlp.get("shared_expert"):
+            mlp.shared_expert = nn.Sequential(SwiGlu(shared, nn.Identity()), shared.down_proj)
+        return nn.Sequential(norm, mlp), self._residual(nn.Identity())
+
+    def _residual(self, projection: nn.Module, norm: nn.Module | None = None) -> Residual:
+        """Gemma norms what it adds, and Gemma 3 keeps the sum inside float16's range."""
+        if norm is not None:
+            projection = nn.Sequential(projection, norm)
+        return Residual(
+            projection, clip_residual if self.geometry.family == "gemma3_text" else None
+        )
 
 
 def _head(stock: nn.Module) -> nn.Module:

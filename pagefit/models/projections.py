@@ -5,7 +5,9 @@ from itertools import accumulate, pairwise
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.activations import swiglu
 
+from pagefit.models import few_rows
 from pagefit.models.footprint import MOST_JOINED_TOKENS
 
 _FAMILIES = (
@@ -22,6 +24,7 @@ class Projections(nn.Module):
 
     def __init__(self, parts: list[nn.Module]) -> None:
         super().__init__()
+        self._has_kernel = False
         if not _can_join(parts):
             self.parts = parts
             return
@@ -37,11 +40,28 @@ class Projections(nn.Module):
             for part, (start, end) in zip(self.parts, pairwise(self._edges), strict=True):
                 part.update({name: x[start:end] for name, x in self.whole.parameters().items()})
             mx.eval(self.parameters())
+            self._has_kernel = few_rows.suits(self.whole)
 
-    def __call__(self, x: mx.array) -> list[mx.array]:
-        if "whole" in self and x.size <= MOST_JOINED_TOKENS * x.shape[-1]:
-            return list(mx.split(self.whole(x), list(self._edges[1:-1]), axis=-1))
-        return [part(x) for part in self.parts]
+    def __call__(self, x: mx.array, norm: nn.Module) -> list[mx.array]:
+        """Each part's projection of `norm(x)`."""
+        if self._takes_kernel(x):
+            joined = few_rows.project(self.whole, x, norm=norm)
+        elif "whole" in self and x.shape[-2] <= MOST_JOINED_TOKENS:
+            joined = self.whole(norm(x))
+        else:
+            x = norm(x)
+            return [part(x) for part in self.parts]
+        return list(mx.split(joined, list(self._edges[1:-1]), axis=-1))
+
+    def swiglu(self, x: mx.array, norm: nn.Module) -> mx.array:
+        """Of a gate and an up projection."""
+        if self._takes_kernel(x):
+            return few_rows.project(self.whole, x, norm=norm, gated=True)
+        activated: mx.array = swiglu(*self(x, norm))
+        return activated
+
+    def _takes_kernel(self, x: mx.array) -> bool:
+        return self._has_kernel and x.shape[-2] <= few_rows.MOST_TOKENS
 
 
 def gather_projections(model: nn.Module, extra_bytes: dict[str, int]) -> None:

@@ -9,6 +9,7 @@ from pagefit.link import Link
 from pagefit.models.checkpoint import Checkpoint
 from pagefit.models.paged import PagedModel
 from pagefit.models.portion import Place, Portion, geometry_at
+from pagefit.models.residual import Residual
 from pagefit.models.unread import UnreadWeights
 
 
@@ -34,9 +35,10 @@ class RankedModel(PagedModel):
         link, tokens = self.link, Portion.of(self._whole, self.place).vocabulary
         self._body.embed_tokens = _Summed(_SomeEmbeddings(self._body.embed_tokens, tokens), link)
         self._head = _GatheredHead(self._head, self.geometry.vocab_size, link)
-        for layer in self._body.layers:
-            for name in layer.stock.keys() & {"self_attn", "linear_attn", "mlp"}:
-                layer.stock[name] = _Summed(layer.stock[name], link)
+
+    def _residual(self, projection: nn.Module, norm: nn.Module | None = None) -> Residual:
+        whole = _Summed(projection, self.link) if self.place.divides_weights else projection
+        return super()._residual(whole, norm)
 
 
 class _Summed(nn.Module):
@@ -45,8 +47,8 @@ class _Summed(nn.Module):
         self.part = part
         self._link = link
 
-    def __call__(self, *arguments: object) -> mx.array:
-        return self._link.sum(self.part(*arguments))
+    def __call__(self, x: mx.array) -> mx.array:
+        return self._link.sum(self.part(x))
 
 
 class _SomeEmbeddings(nn.Module):

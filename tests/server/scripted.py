@@ -63,6 +63,8 @@ class ScriptedModel:
         if self._script.prompt_tokens:
             self._cue_position = self._script.prompt_tokens - 1
         lines = dict(enumerate(self._script.tokens, start=self._cue_position))
+        if len(hidden) < len(positions):
+            positions = [positions[end - 1] for end in step.ends]
         for row, position in enumerate(positions):  # column 0 tells `logits` what to say
             hidden[row, 0] = lines.get(position, -1)
         return hidden

@@ -47,11 +47,12 @@ def read_source(gpu: Gpu, file: str) -> Source:
 
 @dataclass(frozen=True)
 class Kernel:
-    """One entry, written once for each GPU. Inputs keep their strides and are never copied."""
+    """One entry, written once for each GPU that has it."""
 
     file: str
     entry: str
     inputs: tuple[str, ...]
+    contiguous: bool = False  # if not, inputs keep their strides and are never copied
 
     def __call__(
         self,
@@ -92,9 +93,9 @@ def build(
             f"{expected}. Reinstall pagefit."
         )
     if gpu == "cuda":
-        return _build_cuda(source, threads, shared_bytes)
+        return _build_cuda(source, threads, shared_bytes, kernel.contiguous)
     arguments = _name(source), source.inputs, outputs, source.body, source.header
-    return mx.fast.metal_kernel(*arguments, ensure_row_contiguous=False)
+    return mx.fast.metal_kernel(*arguments, ensure_row_contiguous=kernel.contiguous)
 
 
 def for_cuda(source: Source, threads: int) -> Source:
@@ -104,12 +105,12 @@ def for_cuda(source: Source, threads: int) -> Source:
     return replace(source, header=f"#define BLOCK_THREADS {threads}\n{header}", body=body)
 
 
-def _build_cuda(source: Source, threads: int, shared_bytes: int) -> Any:
+def _build_cuda(source: Source, threads: int, shared_bytes: int, contiguous: bool) -> Any:
     source, architecture = for_cuda(source, threads), device.cuda_architecture()
     name, stored = f"{_name(source)}_{architecture}", set()
     arguments = name, source.inputs, source.outputs, source.body, source.header
     kernel: Any = mx.fast.cuda_kernel(
-        *arguments, ensure_row_contiguous=False, shared_memory=shared_bytes
+        *arguments, ensure_row_contiguous=contiguous, shared_memory=shared_bytes
     )
 
     def launch(**call: Any) -> Any:

@@ -117,7 +117,10 @@ class DiskLoop(Loop):
     def _step_alone(self, run: LongRun, count: int) -> None:
         assert self._store.window is not None
         started, chunk = time.monotonic(), run.sequence.advance(count)
-        with closing(Stream(self._store.window, run.histories(chunk))) as stream:
+        uses_logits = chunk.draws or run.sequence.request.score_prompt
+        with closing(
+            Stream(self._store.window, run.histories(chunk), uses_logits=uses_logits)
+        ) as stream:
             self._run([chunk], stream, overlap=False)
         self._streamed_bytes += stream.read_bytes
         ended = time.monotonic()

@@ -42,14 +42,19 @@ class Window:
 class Stream:
     """One step's pass over a sequence's history. Layers must ask in order, and each just once."""
 
-    def __init__(self, window: Window, histories: Mapping[int, History]) -> None:
+    def __init__(
+        self, window: Window, histories: Mapping[int, History], *, uses_logits: bool
+    ) -> None:
+        """Only the logits depend on the last layer's history, so in mid-prompt it is not read."""
         self.read_bytes = 0
         self._window = window
         groups = window.lanes.groups
+        last = max(layer for group in groups for layer in group.layers)
         self._layers = {
             layer: (history, rank)
             for group, history in histories.items()
             for rank, layer in enumerate(groups[group].layers)
+            if uses_logits or layer != last
         }
         self._unread = (
             (rank, history.spilled[at : at + window.pages])
