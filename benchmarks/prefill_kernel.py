@@ -50,10 +50,11 @@ def ours(shape: tuple[int, int, int], queries: int, keys: int, bits: list[int]) 
         kv.write(draw(keys, kv_heads, dim), draw(keys, kv_heads, dim), slots, gpu)
 
         def run() -> float:
-            outputs = [q]
-            for _ in range(CALLS):  # each waits for the last, as layers do
-                (same,) = mx.depends([q], [outputs[-1]])
-                outputs.append(call(same, kv, batch, scoring, gpu))
+            outputs = []
+            # Each waits for the last, as layers do. With mx.depends they would overlap on CUDA.
+            for _ in range(CALLS):
+                outputs.append(call(q, kv, batch, scoring, gpu))
+                kv.receipt = outputs[-1].view(mx.int32)
             started = time.perf_counter()
             mx.eval(outputs[-1])
             return (time.perf_counter() - started) / CALLS

@@ -37,7 +37,7 @@ def test_llama_8b_at_128k_needs_its_weights_and_16_gib(plan):
     assert answer["fits"]
     assert (answer["weights_bytes"], answer["kv_bytes"]) == (2 * 8_030_261_248, 16 * GIB)
     assert answer["peak_bytes"] == 2 * 8_030_261_248 + 16 * GIB + answer["workspace_bytes"]
-    assert (answer["route"], answer["chunk"], answer["max_context"]) == ("fused", 2048, 131_072)
+    assert (answer["route"], answer["chunk"], answer["max_context"]) == ("fused", 8192, 131_072)
 
 
 def test_a_context_that_does_not_fit_comes_with_flags_that_serve_it(plan):

@@ -32,7 +32,7 @@ MAX_PARTIALS = 1 << 15
 _FIXED_M_MOST_DIM, _FIXED_M_LEAST_ROWS, _FIXED_M_LEAST_SCORES = 128, 8192, 1 << 32
 _MAX_GRID_HEIGHT = 65535
 # macOS ends a command buffer after about five seconds. By its rating, an M1 needs under one.
-MAX_LAUNCH_FLOPS = {"metal": 1 << 39, "cuda": 1 << 43}
+MAX_LAUNCH_FLOPS = {"metal": 1 << 39, "cuda": 1 << 44}
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,10 @@ def plan(settings: Settings, context: int | None, named: Device | None) -> Answe
     max_context = capacity.max_context if capacity else 0
     context = context or max_context or options.max_context or window
 
-    policy, route = Policy(footprint, step_tokens(gpu, options)), options.prefill_route
+    policy = (
+        capacity.policy(footprint) if capacity else Policy(footprint, step_tokens(gpu, options))
+    )
+    route = options.prefill_route
     allowance, resident = capacity.allowance_bytes if capacity else 0, context
     held = PoolSizes(footprint, policy.step_tokens).bytes(context, 1)
     states = PoolSizes(footprint, policy.step_tokens).bytes(0, 1)

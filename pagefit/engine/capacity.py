@@ -13,6 +13,8 @@ from pagefit.sizes import format_size
 
 # Large enough to fill the matmuls, and short enough that streams keep moving beside a prompt.
 _STEP_TOKENS = {"cuda": 2048, "metal": 1024, None: 256}
+# With nobody to keep moving, longer steps fill the card's last waves and repay fixed-m's gate.
+_LONE_TOKENS_ON_CUDA = 8192
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Capacity:
     step_tokens: int
     max_running: int
     pages: tuple[int, ...]  # by layer group
+    lone_tokens: int = 0  # if a step may be longer when it has one sequence
     budget_bytes: int = 0
     weights_bytes: int = 0
     kv_bytes: int = 0
@@ -40,6 +43,9 @@ class Capacity:
     def piece_tokens(self) -> int:
         """The most keys that a long context attends to at once."""
         return max(self.staging.window_pages, tail_pages(self.long_chunk_tokens)) * PAGE_TOKENS
+
+    def policy(self, footprint: Footprint) -> Policy:
+        return Policy(footprint, self.step_tokens, lone_tokens=self.lone_tokens)
 
     def long_policy(self, footprint: Footprint) -> Policy:
         return Policy(footprint, self.long_chunk_tokens, self.staging.window_pages * PAGE_TOKENS)
@@ -62,6 +68,14 @@ class Capacity:
 
 def step_tokens(gpu: Gpu | None, options: EngineOptions) -> int:
     return options.prefill_step_size or _STEP_TOKENS[gpu]
+
+
+def lone_tokens(footprint: Footprint, options: EngineOptions) -> int:
+    """A window's pool has room for ordinary steps only."""
+    has_windows = any(group.window for group in footprint.geometry.groups)
+    if footprint.target.gpu != "cuda" or options.prefill_step_size or has_windows:
+        return 0
+    return _LONE_TOKENS_ON_CUDA
 
 
 def long_route(wanted: RouteChoice) -> RouteChoice:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
-from pagefit.engine.capacity import Capacity, PoolSizes, step_tokens
+from pagefit.engine.capacity import Capacity, PoolSizes, lone_tokens, step_tokens
 from pagefit.engine.disk.sizes import Staging, staging_for
 from pagefit.engine.options import EngineOptions
 from pagefit.engine.policy import Policy
@@ -73,6 +73,7 @@ class Division:
             step_tokens=policy.step_tokens,
             max_running=min(running, sequences) if states else running,
             pages=pool.pages(tokens, sequences),
+            lone_tokens=lone_tokens(self._footprint, options),
             budget_bytes=budget_bytes,
             weights_bytes=self._weights.total_bytes,
             kv_bytes=pool.bytes(tokens, sequences) - states,

@@ -6,6 +6,7 @@ the same plan.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from pagefit.attention.plan import PAGE_TOKENS, PrefillRoute
 from pagefit.attention.policy import (
@@ -33,11 +34,14 @@ class Policy:
     footprint: Footprint
     step_tokens: int
     window_tokens: int = 0  # if it plans for contexts that are streamed from disk
+    lone_tokens: int = 0  # chunks beyond a step, for which no workspace is set apart
 
     def choose(self, final_tokens: int, allowance_bytes: int, wanted: RouteChoice) -> Plan | None:
         """None if nothing fits. `least_bytes` then says what would."""
         fastest = None
-        for plan in self._plans(final_tokens, wanted):
+        for plan in chain(
+            self._lone_plans(final_tokens, wanted), self._plans(final_tokens, wanted)
+        ):
             if plan.workspace_bytes <= allowance_bytes:
                 return replace(plan, reason=self._reason(plan, fastest, allowance_bytes, wanted))
             fastest = fastest or plan
@@ -89,11 +93,21 @@ class Policy:
             return target.kernels.why_not_fused or "it has no kernel here"
         return ""
 
+    def _lone_plans(self, final_tokens: int, wanted: RouteChoice) -> Iterator[Plan]:
+        """Faster than all others, for the steps that the request has to itself."""
+        chunk = min(self.lone_tokens, final_tokens)
+        while (
+            chunk > self.step_tokens and wanted in ("auto", "fused") and not self.obstacle("fused")
+        ):
+            if self._is_brief(chunk, final_tokens):
+                yield Plan("fused", chunk, self._plan_bytes("fused", chunk, final_tokens))
+            chunk = _next_power_down(chunk)
+
     def _plans(self, final_tokens: int, wanted: RouteChoice) -> Iterator[Plan]:
         """Fastest first."""
         chunks = [min(self.step_tokens, final_tokens)]
-        while chunks[-1] > _SMALLEST_CHUNK_TOKENS:  # each the next power of two down
-            chunks.append(2 ** ((chunks[-1] - 1).bit_length() - 1))
+        while chunks[-1] > _SMALLEST_CHUNK_TOKENS:
+            chunks.append(_next_power_down(chunks[-1]))
         fast = [chunk for chunk in chunks if chunk >= _FULL_SPEED_TOKENS] or chunks[:1]
         routes = self.routes() if wanted == "auto" else [wanted]
         # On a GPU the tiled route is far slower than the smallest chunk of any other.
@@ -106,7 +120,7 @@ class Policy:
                 yield Plan(route, chunk, self._plan_bytes(route, chunk, final_tokens))
 
     def _is_brief(self, chunk: int, keys: int) -> bool:
-        """Whether MLX's attention stays inside the bound on one launch, as ours always does."""
+        """Whether attention stays inside the bound on one launch. If not, ours takes several."""
         geometry, gpu = self.footprint.geometry, self.footprint.target.gpu
         return not gpu or chunk <= launch_queries(gpu, keys, geometry.heads, geometry.head_dim)
 
@@ -131,3 +145,7 @@ class Policy:
                 f"{format_size(fastest.workspace_bytes)}"
             )
         return f"{own}, and is {'the fastest plan' if wanted == 'auto' else 'the route asked for'}"
+
+
+def _next_power_down(tokens: int) -> int:
+    return 1 << (tokens - 1).bit_length() - 1

@@ -37,7 +37,9 @@ class Divider:
         """Streams get their token. Prompts share the rest, shortest first, so that a long one
         holds nobody up; half is kept for the first, so that short ones cannot starve it."""
         shares = {sequence: 1 for sequence, count in wanted.items() if count == 1}
-        left = self._step_tokens - len(shares)
+        # A sequence that is alone holds nobody up, and may want more than a step.
+        is_alone = len(shares) + len(prompts) == 1
+        left = (sum(wanted.values()) if is_alone else self._step_tokens) - len(shares)
         turns = [(first, (left + 1) // 2) for first in prompts[:1]]
         turns += [(s, left) for s in sorted(prompts, key=self._cache.tokens_to_go)]
         for sequence, most in turns:

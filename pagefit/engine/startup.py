@@ -53,7 +53,7 @@ def prepare(model: PagedModel, options: EngineOptions, report: Report) -> tuple[
 
     if gpu == "cuda":
         open_boxes()
-    policy = Policy(footprint, capacity.step_tokens)
+    policy = capacity.policy(footprint)
     runner = Runner(model, capacity, footprint)
     mx.set_cache_limit(capacity.workspace_bytes if gpu else capacity.margin_bytes)
     warm_up(runner, policy, capacity, options)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 import mlx.core as mx
 
@@ -15,7 +16,9 @@ from pagefit.engine.scheduler import Scheduler
 from pagefit.engine.sequence import Sequence
 from pagefit.errors import StartupError
 
-_GREEDY, _DRAWN = Sampling(temperature=0), Sampling(top_p=0.9, top_k=40)
+_GREEDY = Request([], 3, Sampling(temperature=0))
+_RULES = Sampling(top_p=0.9, top_k=40, repetition_penalty=1.1, logit_bias={0: 1})
+_EVERY_OPTION = Request([], 1, _RULES, top_logprobs=1)
 # Fused operations round less often. A layer that reads the wrong memory is off by about 1.
 _MOST_RELATIVE_ERROR = 0.25
 
@@ -23,14 +26,14 @@ log = logging.getLogger(__name__)
 
 
 def warm_up(runner: Runner, policy: Policy, capacity: Capacity, options: EngineOptions) -> None:
-    def run(lengths: list[int], new_tokens: int, sampling: Sampling) -> mx.array:
+    def run(lengths: list[int], like: Request) -> mx.array:
         """Returns the last step's logits."""
         scheduler = Scheduler(policy.footprint.geometry.groups, capacity, cache=None)
         longest = capacity.resident_context or capacity.max_context
         plan = policy.choose(longest, capacity.allowance_bytes, options.prefill_route)
         for length in lengths[: capacity.max_running]:
-            request = Request([0] * max(min(length, longest - new_tokens), 1), new_tokens, sampling)
-            scheduler.add(Sequence(request, longest + 1, plan))
+            prompt = [0] * max(min(length, longest - (like.max_tokens or 0)), 1)
+            scheduler.add(Sequence(replace(like, prompt=prompt), longest + 1, plan))
         draw = None
         while chunks := scheduler.schedule():
             forward = runner.forward(chunks, draw)
@@ -42,11 +45,11 @@ def warm_up(runner: Runner, policy: Policy, capacity: Capacity, options: EngineO
 
     try:
         if not policy.footprint.target.gpu:
-            run([1], 1, _GREEDY)
+            run([1], replace(_GREEDY, max_tokens=1))
             return
-        run([capacity.step_tokens + 16], 1, _DRAWN)
-        _try_compiling(runner, lambda: run([1] * 5, 3, _GREEDY))
-        run([1], 3, _GREEDY)
+        run([(capacity.lone_tokens or capacity.step_tokens) + 16], _EVERY_OPTION)
+        _try_compiling(runner, lambda: run([1] * 5, _GREEDY))
+        run([1], _GREEDY)
     except Exception as error:
         raise StartupError(f"The model cannot run here: {' '.join(str(error).split())}") from error
 

@@ -23,7 +23,7 @@ _PROJECT = Kernel(
     contiguous=True,
 )
 MOST_TOKENS = 32
-_TILE_TOKENS, _PAIRS, _WARPS, _DEPTH = 8, 16, 16, 2
+_TILE_TOKENS, _PAIRS, _WARPS, _DEPTH = 8, 16, 8, 2
 _TOLERANCE = 6e-3
 
 

@@ -128,6 +128,7 @@ class Simulation:
         *,
         max_context=8192,
         step_tokens=256,
+        lone_tokens=0,
         max_running=32,
         overlaps=False,
         fits=lambda shares: True,
@@ -135,7 +136,8 @@ class Simulation:
     ):
         sizes = {field.name: 0 for field in fields(Capacity) if field.default is MISSING}
         sizes |= {"max_context": max_context, "step_tokens": step_tokens, "pages": tuple(pages)}
-        capacity = Capacity(**sizes | {"max_running": max_running})
+        capacity = Capacity(**sizes | {"max_running": max_running}, lone_tokens=lone_tokens)
+        self._lone_tokens = lone_tokens or step_tokens
         self.max_context, self._step_tokens, self._fits = max_context, step_tokens, fits
         self.scheduler = Scheduler(
             groups, capacity, fits=fits, cache=PrefixCache if prefix_cache else None
@@ -158,7 +160,7 @@ class Simulation:
         shares = {chunk.sequence: chunk.count for chunk in self.model.chunks[before:]}
         self._idle_steps = self._idle_steps + 1 if self.loop.busy and not shares else 0
         assert self._idle_steps <= self.model.overlaps
-        assert sum(shares.values()) <= self._step_tokens
+        assert sum(shares.values()) <= (self._step_tokens if len(shares) > 1 else self._lone_tokens)
         assert all(count <= sequence.plan.chunk_tokens for sequence, count in shares.items())
         assert sum(count > 1 for count in shares.values()) < 2 or self._fits(shares)
         return shares

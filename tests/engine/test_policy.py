@@ -75,6 +75,25 @@ def test_no_launch_of_mlxs_attention_passes_the_bound_at_262k(route):
     assert plan.route == "fused" if route == "auto" else flops <= MAX_LAUNCH_FLOPS["metal"]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "tokens", "chunk"),
+    [
+        ({}, 131_072, 8192),
+        ({}, 3000, 3000),
+        ({"budget_bytes": 14 * GIB}, 32_768, 4096),
+        ({"budget_bytes": 10 * GIB}, 8192, 2048),
+        ({"model": "qwen3.5-4b"}, 262_144, 4096),
+        ({"model": "gemma-3-4b"}, 32_768, 2048),
+        ({"prefill_step_size": 512}, 32_768, 512),
+        ({"gpu": "metal"}, 4096, 1024),
+    ],
+)
+def test_on_cuda_a_chunk_passes_a_step_where_there_is_room(arguments, tokens, chunk):
+    limits = capacity(**arguments)
+    sizes = footprint(arguments.get("model", "llama-3.1-8b"), arguments.get("gpu", "cuda"))
+    assert limits.policy(sizes).choose(tokens, limits.allowance_bytes, "auto").chunk_tokens == chunk
+
+
 def test_a_row_with_every_option_is_what_the_policy_counts():
     rules = Sampling(top_k=2, repetition_penalty=2, presence_penalty=1)
     request = Request([0], sampling=rules, top_logprobs=1, grammar=object())
@@ -93,7 +112,7 @@ def test_any_step_that_the_scheduler_takes_on_trust_fits_the_workspace(model, gp
         limits = plan_capacity(sizes, WEIGHTS, budget, options)
         parts = limits.kv_bytes, limits.state_bytes, limits.workspace_bytes
         assert WEIGHTS.total_bytes + sum(parts) + limits.margin_bytes <= budget
-        policy = Policy(sizes, limits.step_tokens)
+        policy = limits.policy(sizes)
         for _ in range(25):
             final = chance.choice([limits.max_context, chance.randint(1, limits.max_context)])
             plan = policy.choose(final, limits.allowance_bytes, "auto")

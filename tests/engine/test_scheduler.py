@@ -12,6 +12,15 @@ from pagefit.engine.request import Failed
 from tests.engine.simulation import FULL, RECURRENT, WINDOWED, Simulation, text
 
 
+def test_a_prompt_takes_longer_steps_only_while_it_is_alone():
+    engine = Simulation(step_tokens=100, lone_tokens=400)
+    long = engine.add(text(3000))
+    assert engine.step() == {long: 400}
+    short = engine.add(text(30), 2)
+    shares = [engine.step() for _ in range(3)]
+    assert shares == [{long: 70, short: 30}, {short: 1, long: 99}, {long: 400}]
+
+
 def test_a_long_prompt_holds_up_neither_streams_nor_short_prompts():
     engine = Simulation(step_tokens=101)
     stream = engine.add(text(5), 99)
@@ -70,6 +79,7 @@ def test_no_page_is_lost_or_misread_and_every_request_ends(seed):
         pages,
         max_context=context,
         step_tokens=step_tokens,
+        lone_tokens=0 if WINDOWED in groups else step_tokens * (seed % 4),
         max_running=chance.choice([1, 4, 7, 7]),
         overlaps=seed % 2 == 1,
         fits=lambda shares: sum(count > 1 for count in shares.values()) <= 1 + seed % 3,

@@ -12,7 +12,6 @@ from pagefit.engine import startup
 from pagefit.engine.admission import Admission
 from pagefit.engine.loop import Loop, Report
 from pagefit.engine.options import EngineOptions
-from pagefit.engine.policy import Policy
 from pagefit.engine.prefix_cache import PrefixCache
 from pagefit.engine.ranks import orders
 from pagefit.engine.ranks.agreement import Agreement, agree_and_load, log_holdings
@@ -38,7 +37,7 @@ def prepare(model: RankedModel, options: EngineOptions, report: Report) -> tuple
         agreement = agree_and_load(model, options)
         options, capacity = agreement.options, agreement.capacity
         log.info("On each rank: %s", capacity.describe())
-        policy = Policy(agreement.footprint, capacity.step_tokens)
+        policy = capacity.policy(agreement.footprint)
         runner = LeadingRunner(model, agreement, herald)
         log_holdings(model, runner.resting_bytes)
         warm_up(runner, policy, capacity, options)

@@ -34,6 +34,9 @@ DEVICE float apply_gains(uint4& elements, const uint4& gains) {
   return squares;
 }
 
+#undef __global__
+#define __global__ __attribute__((global)) __launch_bounds__(BLOCK_THREADS, 512 / BLOCK_THREADS)
+
 // entry project_few_rows(x, weight, gain, epsilon, bias, residual) -> (y)
 
 constexpr int GROUPS = PAIRS / 8, TURN = 32 * DEPTH;
@@ -49,7 +52,7 @@ const int tokens = x_shape[x_ndim - 2], half = weight_shape[0] / 2, first = bloc
 const long long width = weight_shape[1];
 
 float sums[GROUPS][TILES][4] = {}, squares[TILES] = {};
-for (int at = warp * TURN + 8 * t; at < width; at += WARPS * TURN) {
+_Pragma("unroll 1") for (int at = warp * TURN + 8 * t; at < width; at += WARPS * TURN) {
   uint4 low[GROUPS][DEPTH], high[GROUPS][DEPTH];
   UNROLL for (int i = 0; i < GROUPS; i++) {
     const auto* row = weight + min(first + 8 * i + g, half - 1) * width + at;
