@@ -1,6 +1,7 @@
 """Where a CUDA card's time goes in a long prompt and in decoding, kernel by kernel.
 
-It needs PyTorch, whose profiler sees every kernel of the process.
+Last comes the prompt's arithmetic alone, through cuBLAS and cuDNN. It needs PyTorch, whose
+profiler sees every kernel of the process.
 """
 
 import argparse
@@ -8,53 +9,91 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from pagefit.backend import prepare
 
 prepare()
 
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import linear, scaled_dot_product_attention
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from pagefit.commands.race.load import prompt
 from pagefit.engine.engine import Engine
 from pagefit.engine.options import EngineOptions
+from pagefit.engine.request import Sampling
 from pagefit.models.checkpoint import open_config
+from pagefit.models.geometry import Geometry
 from pagefit.models.loader import load_model
 from tests.engine.driver import generate, greedy
 
 LLAMA_8B = Path(__file__).parent / "geometries" / "llama-3.1-8b"
+REST_SECONDS = 1  # at its power limit a card slows down for whatever comes next
+ROWS = 14
+KINDS = {  # by a piece of a kernel's name
+    "nvjet|gemm|gemv": "matmuls",
+    "prefill_fused|bounds_of_span|fp32partials|cudnn": "attention",
+    "Sigmoid": "SwiGLU",
+}
 
 
-def kernels_of(work: Callable[[], object]) -> list[tuple[float, float, str]]:
-    """Each one's start and end in microseconds, and its name, in order."""
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+class Launch(NamedTuple):
+    start_ns: int
+    end_ns: int
+    name: str
+
+
+def launches_of(work: Callable[[], object]) -> list[Launch]:
+    """In order, from a second run."""
+    work()
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        time.sleep(REST_SECONDS)
         work()
-        time.sleep(0.05)
     events = profiler.profiler.kineto_results.events()
-    on_card = [event for event in events if event.device_type() == DeviceType.CUDA]
-    origin = min(event.start_ns() for event in on_card)
-    return sorted(
-        ((e.start_ns() - origin) / 1e3, (e.start_ns() + e.duration_ns() - origin) / 1e3, e.name())
-        for e in on_card
-    )
+    on_card = (event for event in events if event.device_type() == DeviceType.CUDA)
+    return sorted(Launch(e.start_ns(), e.start_ns() + e.duration_ns(), e.name()) for e in on_card)
 
 
-def report(title: str, kernels: list[tuple[float, float, str]], rows: int = 12) -> None:
+def kind_of(name: str) -> str:
+    plain = re.sub(r"void |\w+::|custom_kernel_|(_[0-9a-f]{8}_sm_|[<(]).*", "", name)[:60]
+    return next((kind for piece, kind in KINDS.items() if re.search(piece, name)), plain)
+
+
+def report(title: str, launches: list[Launch]) -> None:
     """Where kernels overlap, the time goes to the one that started first."""
-    spent, calls, reached = Counter[str](), Counter[str](), kernels[0][0]
-    for start, end, name in kernels:
-        name = re.sub(
-            r"void |mlx::core::|cu::|custom_kernel_|_[0-9a-f]{8}_sm_\w+?(?=_)|\(.*", "", name
-        )
-        spent["idle"] += max(start - reached, 0)
-        spent[name] += max(end - max(start, reached), 0)
-        calls[name] += 1
+    spent_ns, reached = Counter[str](), launches[0].start_ns
+    for start, end, name in launches:
+        spent_ns["idle"] += max(start - reached, 0)
+        spent_ns[kind_of(name)] += max(end - max(start, reached), 0)
         reached = max(reached, end)
-    print(f"\n{title}: {spent.total() / 1e3:.1f} ms on the card")
-    for name, us in spent.most_common(rows):
-        print(f"{us / 1e3:9.1f} ms {us / spent.total():6.1%} {calls[name]:7} x {name[:70]}")
+    print(f"\n{title}: {spent_ns.total() / 1e6:,.1f} ms on the card")
+    for kind, ns in spent_ns.most_common(ROWS):
+        print(f"{ns / 1e6:9.1f} ms {ns / spent_ns.total():6.1%}  {kind}")
+
+
+def arithmetic(geometry: Geometry, tokens: int) -> Callable[[], None]:
+    """A dense model's matmuls and causal attention, less the last layer's."""
+    draw = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+    heads = geometry.heads, geometry.kv_heads, geometry.kv_heads
+    q, k, v = (draw(1, count, tokens, geometry.head_dim) for count in heads)
+    hidden, mlp, dim = geometry.hidden, geometry.mlp, geometry.head_dim
+    shapes = (sum(heads) * dim, hidden), (hidden, heads[0] * dim), (2 * mlp, hidden), (hidden, mlp)
+    products = [(draw(tokens, n), draw(rows, n) / n**0.5) for rows, n in shapes]
+
+    def run() -> None:
+        for _ in range(geometry.layers - 1):
+            for x, weight in products:
+                linear(x, weight)
+            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+                scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        torch.cuda.synchronize()
+
+    return run
 
 
 def main() -> None:
@@ -62,16 +101,18 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=str(LLAMA_8B), help="a folder with config.json")
     parser.add_argument("--tokens", type=int, default=32768)
     options = parser.parse_args()
-    load = partial(load_model, open_config(options.model), random_weights=True)
+    checkpoint, stream = open_config(options.model), greedy(prompt(1), 100)
+    load = partial(load_model, checkpoint, random_weights=True)
     engine = Engine(load, EngineOptions(prefix_cache=False))
     engine.start()
     for title, request in {
+        "100 greedy steps of one stream": stream,
+        "The same with top_p": replace(stream, sampling=Sampling(top_p=0.9)),
         f"A prompt of {options.tokens:,} tokens": greedy(prompt(options.tokens), 1),
-        "100 steps of one stream": greedy(prompt(1), 100),
     }.items():
-        generate(engine, request)
-        report(title, kernels_of(partial(generate, engine, request)))
+        report(title, launches_of(partial(generate, engine, request)))
     engine.stop()
+    report("Its arithmetic alone", launches_of(arithmetic(checkpoint.geometry, options.tokens)))
 
 
 if __name__ == "__main__":

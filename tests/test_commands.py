@@ -22,7 +22,7 @@ def pagefit(arguments):
 
 def checks_in(report):
     """Kernel, head size and result, for each of the doctor's rows."""
-    return re.findall(r"^(\w+) +\d+/\d+ +(\d+) +\w+ +\S+ +\d+  (ok|FAILED)", report, re.MULTILINE)
+    return re.findall(r"(?m)^(\w+)(?: +\d+/\d+ +(\d+))? +\w+ +\S+ +\d+  (ok|FAILED)", report)
 
 
 def assert_all_passed(report, prefill):

@@ -29,7 +29,7 @@ _MIN_SPLIT_KEYS = 256
 MAX_PARTIALS = 1 << 15
 # Fixed-m's gate reads all keys and values, which takes many rows to a KV head to repay, and its
 # launches take many scores. At larger heads the maximum hides behind the products anyway.
-_FIXED_M_MOST_DIM, _FIXED_M_LEAST_ROWS, _FIXED_M_LEAST_SCORES = 128, 8192, 1 << 32
+_FIXED_M_MOST_DIM, _FIXED_M_LEAST_ROWS, _FIXED_M_LEAST_SCORES = 128, 8192, 1 << 31
 _MAX_GRID_HEIGHT = 65535
 # macOS ends a command buffer after about five seconds. By its rating, an M1 needs under one.
 MAX_LAUNCH_FLOPS = {"metal": 1 << 39, "cuda": 1 << 44}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 import numpy as np
@@ -52,6 +52,12 @@ class Pace:
     mlp_bytes: int
 
 
+class _Narrowing(NamedTuple):
+    layer: int
+    rows: mx.array
+    more_bytes: int
+
+
 class Step:
     def __init__(
         self,
@@ -71,7 +77,7 @@ class Step:
         self._pools = pools
         self._kernels = kernels
         self._by_layer: dict[int, tuple[Slots, list[tuple[Route, Batch]]]] = {}
-        self._narrowed: tuple[int, mx.array] | None = None
+        self._narrowed: _Narrowing | None = None
         self._state_batches: dict[int, StateBatch] = {}
         for index, group in enumerate(groups):
             if group.recurrent:
@@ -85,32 +91,31 @@ class Step:
             slots = Slots(plan.written_slots(index))
             self._by_layer |= dict.fromkeys(group.layers, (slots, batches))
 
-    def narrow(self, layer: int) -> None:
+    def narrow(self, layer: int, more_bytes: int) -> None:
         """That layer stores all keys and values, but goes on with each sequence's last token alone.
 
         This suits the last layer, whose other outputs serve only to score a prompt.
         """
-        self._narrowed = layer, upload(self.ends - 1)
+        self._narrowed = _Narrowing(layer, upload(self.ends - 1), more_bytes)
         if layer in self._by_layer:
             slots, batches = self._by_layer[layer]
             spans = [_last_query(span) for _, batch in batches for span in batch.spans]
-            like = batches[0][1]
-            self._by_layer[layer] = (
-                slots,
-                [("decode", Batch(spans, like.heads, like.kv_heads, like.splits))],
-            )
+            _, like = batches[0]
+            last_queries = Batch(spans, like.heads, like.kv_heads, like.splits)
+            self._by_layer[layer] = slots, [("decode", last_queries)]
 
     def wanted(self, layer: int, x: mx.array, axis: int = 1) -> mx.array:
         """The tokens with which that layer goes on."""
-        if self._narrowed and self._narrowed[0] == layer:
-            return mx.take(x, self._narrowed[1], axis)
+        if self._narrowed and self._narrowed.layer == layer:
+            return mx.take(x, self._narrowed.rows, axis)
         return x
 
     def run(self, layer: int, block: Block, x: mx.array) -> mx.array:
         return block(x, self)
 
     def before_mixer(self, layer: int, x: mx.array) -> None:
-        self._pace.pacer.make_room(self._pace.mixer_bytes[layer], x)
+        more = self._narrowed.more_bytes if self._narrowed and self._narrowed.layer == layer else 0
+        self._pace.pacer.make_room(self._pace.mixer_bytes[layer] + more, x)
 
     def before_mlp(self, x: mx.array) -> None:
         self._pace.pacer.make_room(self._pace.mlp_bytes, x)

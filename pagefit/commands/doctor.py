@@ -9,6 +9,7 @@ from pagefit import __version__
 from pagefit.attention import device, fused
 from pagefit.attention.plan import DeltaShape
 from pagefit.attention.selfcheck import Check, Heads, check_fixed_m, run_checks
+from pagefit.models import few_rows
 from pagefit.sizes import format_size
 
 # Every head size, dtype and width of code at least once. Each is a few compiles.
@@ -42,7 +43,10 @@ def run() -> int:
     for shape in _SHAPES:
         for check in run_checks(gpu, shape) + check_fixed_m(gpu, shape):
             checks.append(check)
-            print(_row(check, shape), flush=True)
+            print(_row(check, *_columns(shape)), flush=True)
+    if few_rows.can_run():
+        checks.append(few_rows.check())
+        print(_row(checks[-1], "", "", "bfloat16"))
     if gpu and (found := fused.obstacles(gpu, mx.bfloat16, 256)):
         print(f"\nThe fused kernel cannot run: {'; '.join(found)}.")
     failed = sum(check.failure is not None for check in checks)
@@ -55,11 +59,14 @@ def run() -> int:
     return 1 if failed else 0
 
 
-def _row(check: Check, shape: Heads) -> str:
-    heads, dtype = f"{shape.heads}/{shape.kv_heads}", device.dtype_name(shape.dtype)
-    dtype += f"_kv{shape.kv_bits}" if shape.kv_bits else ""
+def _columns(shape: Heads) -> tuple[str, str, str]:
+    dtype = device.dtype_name(shape.dtype) + (f"_kv{shape.kv_bits}" if shape.kv_bits else "")
+    return f"{shape.heads}/{shape.kv_heads}", str(shape.head_dim), dtype
+
+
+def _row(check: Check, heads: str, head_dim: str, dtype: str) -> str:
     result = f"FAILED: {check.failure}" if check.failure else "ok"
     return (
-        f"{check.kernel:10}{heads:>7}{shape.head_dim:5}  {dtype:13}"
+        f"{check.kernel:10}{heads:>7}{head_dim:>5}  {dtype:13}"
         f"{check.error:8.1e}{check.seconds * 1e3:7.0f}  {result}"
     )

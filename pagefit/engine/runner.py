@@ -82,8 +82,7 @@ class Runner:
     ) -> Forward:
         # Neighbours share a call: of attention on one route, of the delta rule at one length.
         chunks = sorted(chunks, key=lambda chunk: (chunk.route, chunk.count))
-        piece = self._piece_tokens if elsewhere else 0
-        works = [Work(c.route, c.count, c.end, piece) for c in chunks]
+        works = [Work(c.route, c.count, c.end, self._piece(elsewhere)) for c in chunks]
         room_bytes = self._room_bytes(chunks)
         blocks = self._begin(works, room_bytes)
         step = self._step(chunks, blocks, room_bytes, elsewhere)
@@ -96,6 +95,7 @@ class Runner:
                 self._score_prompt(chunk, hidden[end - chunk.count : end], spare_bytes)
         logits_bytes = self._footprint.logits_bytes(len(chunks))
         self._pacer.make_room(logits_bytes, hidden)
+        # If the step was narrowed or padded, or has only streams, last tokens come first.
         has_others = len(chunks) < ends[-1] == len(hidden)
         last = upload(np.array(ends, np.int32) - 1) if has_others else slice(len(chunks))
         logits = self._logits(hidden[last])
@@ -128,6 +128,7 @@ class Runner:
 
     def settle(self) -> None:
         """Finish the writes of a step that broke off. Raises if the pool is beyond use."""
+        self._pacer = Pacer(self.resting_bytes, runs_ahead=self.overlaps)  # without its launches
         mx.eval([kv.arrays for kv in self.pools.kv.values()])
         mx.eval([(pool.states, pool.tails, pool.receipt) for pool in self.pools.states.values()])
         mx.synchronize()
@@ -157,24 +158,16 @@ class Runner:
             padded = self._padded_blocks(chunks, blocks)
             if padded.carried + max(padded.mixers) + padded.mlp <= room_bytes:
                 return PaddedStep(plan, *model, self._pace(padded), self.compiled)
-        last = geometry.layers - 1
-        narrowing = self._narrowing_bytes(chunks, blocks, room_bytes, elsewhere)
-        step = Step(plan, *model, self._pace(blocks, narrowing), elsewhere)
-        if narrowing:
-            step.narrow(last)
+        step = Step(plan, *model, self._pace(blocks), elsewhere)
+        if step.rows > len(chunks) and not any(c.sequence.request.score_prompt for c in chunks):
+            last_tokens = [Work("decode", 1, c.end, self._piece(elsewhere)) for c in chunks]
+            more_bytes = max(self._footprint.blocks(last_tokens).mixers)
+            if blocks.carried + max(blocks.mixers) + more_bytes <= room_bytes:
+                step.narrow(geometry.layers - 1, more_bytes)
         return step
 
-    def _narrowing_bytes(
-        self, chunks: list[Chunk], blocks: Blocks, room_bytes: int, elsewhere: Elsewhere | None
-    ) -> int:
-        """What the last layer needs more if it decodes last tokens alone, or 0 if it must not."""
-        if all(c.count == 1 for c in chunks) or any(
-            c.sequence.request.score_prompt for c in chunks
-        ):
-            return 0
-        piece = self._piece_tokens if elsewhere else 0
-        more = max(self._footprint.blocks([Work("decode", 1, c.end, piece) for c in chunks]).mixers)
-        return more if blocks.carried + max(blocks.mixers) + more <= room_bytes else 0
+    def _piece(self, elsewhere: Elsewhere | None) -> int:
+        return self._piece_tokens if elsewhere else 0
 
     def _padded_blocks(self, chunks: list[Chunk], blocks: Blocks) -> Blocks:
         """Rows of padding count like any others, since they can change how keys are split."""
@@ -183,10 +176,9 @@ class Runner:
             blocks = self._footprint.blocks([*works, *[Work("decode", 1, 0)] * missing])
         return blocks.times(MOST_PADDING)
 
-    def _pace(self, blocks: Blocks, more_in_last: int = 0) -> Pace:
+    def _pace(self, blocks: Blocks) -> Pace:
         groups = zip(self._model.geometry.groups, blocks.mixers, strict=True)
         mixers = {layer: size for group, size in groups for layer in group.layers}
-        mixers[max(mixers)] += more_in_last
         return Pace(self._pacer, mixers, blocks.mlp)
 
     def _score_prompt(self, chunk: Chunk, hidden: mx.array, spare_bytes: int) -> None:

@@ -57,9 +57,8 @@ class Footprint:
     def blocks(self, works: Sequence[Work], *, worst: bool = False) -> Blocks:
         """`worst` also covers the same queries at any earlier position."""
         geometry, tokens = self.geometry, sum(work.queries for work in works)
-        # Each block also makes its output, the sum with the residual, and the next block's norm.
-        # Gemma's norm the output too.
-        around = self._activations(tokens * (6 if geometry.is_gemma else 3) * geometry.hidden)
+        # Each block also makes its norm and its output. Gemma's norm that too, and add to a copy.
+        around = self._activations(tokens * (5 if geometry.is_gemma else 2) * geometry.hidden)
         around += _SMALL_ARRAYS_BYTES + self._split_matmuls(tokens)
         if self._divides_weights:  # the sum over ranks
             around += tokens * geometry.hidden * self.target.itemsize

@@ -60,6 +60,12 @@ def test_the_copies_to_and_from_the_host_compile(file, monkeypatch):
     assert "Used" in compile_kernel(file, "sm_75", mx.int32)
 
 
+@pytest.mark.parametrize(("architecture", "tiles"), [("sm_80", 1), ("sm_90a", 4)])
+def test_few_rows_keeps_its_weights_in_registers(architecture, tiles):
+    log = compile_kernel("few_rows", architecture, mx.bfloat16, TILES=tiles, NORMED=True)
+    assert stack_bytes(log) < 32
+
+
 def test_the_bounds_compile_for_ampere():
     assert stack_bytes(compile_kernel("bounds", "sm_80", mx.bfloat16, D=64)) == 0
 

@@ -40,8 +40,8 @@ def test_fixed_m_is_chosen_only_for_long_chunks_over_long_keys_on_hopper():
     def wins(hopper=True, dim=128, queries=2048, keys=131_072):
         return policy.fixed_m_wins(hopper, *LLAMA, dim, [(queries, keys)])
 
-    assert wins() and wins(dim=64)
-    assert not (wins(hopper=False) or wins(dim=256) or wins(keys=32_768))
+    assert wins() and wins(dim=64) and wins(keys=32_768)
+    assert not (wins(hopper=False) or wins(dim=256) or wins(keys=16_384))
     assert not wins(queries=256, keys=1 << 22)
 
 

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from pagefit.attention import routes
+from pagefit.attention import pacing, routes
 from pagefit.attention.batch import Batch
 from pagefit.attention.pacing import Pacer
 from pagefit.attention.plan import Span, pages_for
@@ -88,3 +88,38 @@ def test_the_pacer_keeps_a_long_chain_under_its_ceiling():
         pacer.launch(y)
 
     assert peak_of(lambda: chain(3 * x.nbytes + 4096)) <= 3 * x.nbytes + 4096
+
+
+class Queue:
+    """Stands in for MLX with a device that ends a launch only when it is waited for."""
+
+    array = stop_gradient = staticmethod(lambda _: object())
+
+    def __init__(self):
+        self.launches, self.unlaunched_bytes, self.depths = {}, 0, []
+
+    def get_active_memory(self):
+        return sum(self.launches.values())
+
+    def async_eval(self, built, marker):
+        self.depths.append(len(self.launches))
+        self.launches[marker], self.unlaunched_bytes = self.unlaunched_bytes, 0
+
+    def eval(self, marker):
+        del self.launches[marker]
+
+    def synchronize(self):
+        self.launches.clear()
+
+
+@pytest.mark.parametrize(("room_blocks", "deepest"), [(3, 2), (100, 8)])
+def test_the_pacer_neither_drains_the_device_nor_runs_far_ahead(monkeypatch, room_blocks, deepest):
+    monkeypatch.setattr(pacing, "mx", queue := Queue())
+    block_bytes = 300 << 20
+    pacer = Pacer(room_blocks * block_bytes, runs_ahead=True)
+    for _ in range(40):
+        pacer.make_room(block_bytes)
+        queue.unlaunched_bytes += block_bytes
+        assert queue.get_active_memory() + queue.unlaunched_bytes <= pacer.ceiling_bytes
+    assert len(queue.depths) == 39
+    assert (min(queue.depths[1:]), max(queue.depths)) == (1, deepest)

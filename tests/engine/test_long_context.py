@@ -76,6 +76,20 @@ def test_every_family_answers_as_it_would_in_memory(tmp_path, family):
         assert engine.stats().disk_streamed_bytes
 
 
+def test_the_last_layers_history_is_read_only_for_logits_that_are_used(dense, tmp_path):
+    requests = [scored(prompt(900), 1, score_prompt=asked) for asked in (True, False)]
+    (expected,), read_bytes = unbounded(dense, requests[0]), [0]
+    with running_engine(dense, spill_dir=tmp_path, prefix_cache=False, **SMALL_POOL) as engine:
+        replies = []
+        for request in requests:
+            replies.append(generate(engine, request))
+            wait_until_idle(engine)
+            read_bytes.append(engine.stats().disk_streamed_bytes - read_bytes[-1])
+    ours, theirs = ([s.logprob for s in r.events[0][0].scores] for r in (replies[0], expected))
+    assert ours == pytest.approx(theirs, abs=1e-4)
+    assert 0.5 < read_bytes[2] / read_bytes[1] < 0.7  # of two layers
+
+
 def test_a_long_window_is_spilled_and_slides(tmp_path):
     model = write_checkpoint(tmp_path / "model", "gemma3_text", sliding_window=1100)
     requests = scored(prompt(1500), 4), scored([*prompt(1500), *prompt(200)], 4)

@@ -10,6 +10,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model as load_with_mlx_lm
 
 from pagefit.engine.request import Request, Sampling
+from pagefit.models.paged import PagedModel
 from tests.attention.problem import dtype_id, host, relative_l2
 from tests.checkpoints import FAMILIES, write_checkpoint
 from tests.engine.driver import generate, running_engine
@@ -20,21 +21,19 @@ LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embe
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
-def paged_logprobs(folder, lengths=(150, 3, 41, 70), new_tokens=6, dtype="float32"):
+def paged_logprobs(folder, lengths=(150, 3, 41, 70), new_tokens=6, dtype="float32", scored=True):
     """Batched, in chunks that end inside pages. Returns (tokens, logprobs) for each prompt."""
     random = np.random.default_rng(0)
     prompts = [random.integers(VOCABULARY, size=length).tolist() for length in lengths]
     requests = [
-        Request(prompt, new_tokens, Sampling(seed=1), top_logprobs=VOCABULARY, score_prompt=True)
+        Request(prompt, new_tokens, Sampling(seed=1), top_logprobs=VOCABULARY, score_prompt=scored)
         for prompt in prompts
     ]
     with running_engine(folder, dtype=dtype, prefill_step_size=45) as engine:
         replies = generate(engine, *requests)
     results = []
-    for prompt, tokens, (scored, *drawn, _) in zip(
-        prompts, replies.tokens, replies.events, strict=True
-    ):
-        scores = [*scored.scores, *(event.score for event in drawn)]
+    for prompt, tokens, events in zip(prompts, replies.tokens, replies.events, strict=True):
+        scores = [*(events[0].scores if scored else ()), *(e.score for e in events[scored:-1])]
         assert len(tokens) == new_tokens
         results.append((prompt + tokens, np.array([[p for _, p in sorted(s.top)] for s in scores])))
     return results
@@ -49,7 +48,8 @@ def stock_logprobs(folder, tokens):
 
 def assert_parity(folder, stock_folder=None, **how):
     for tokens, logprobs in paged_logprobs(folder, **how):
-        assert abs(logprobs - stock_logprobs(stock_folder or folder, tokens)).max() < 5e-5
+        expected = stock_logprobs(stock_folder or folder, tokens)[-len(logprobs) :]
+        assert abs(logprobs - expected).max() < 5e-5
 
 
 def edit_config(folder, **changes):
@@ -62,6 +62,28 @@ def edit_config(folder, **changes):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches(tmp_path, family):
     assert_parity(write_checkpoint(tmp_path, family))
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        *((family, {}) for family in FAMILIES),
+        ("qwen3_5", {"num_hidden_layers": 2}),  # which ends in gated attention
+        ("gemma3_text", {"num_hidden_layers": 3}),  # which ends in a window
+    ],
+)
+def test_the_last_layer_goes_on_with_last_tokens_alone(tmp_path, monkeypatch, family, overrides):
+    hidden, rows = PagedModel.hidden, []
+
+    def watched(model, tokens, step):
+        states = hidden(model, tokens, step)
+        rows.append((len(tokens), len(states)))
+        return states
+
+    monkeypatch.setattr(PagedModel, "hidden", watched)
+    assert_parity(write_checkpoint(tmp_path, family, **overrides), scored=False)
+    assert {wanted for tokens, wanted in rows if tokens == 45} <= {1, 2, 3, 4}
+    assert (45, 3) in rows
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -97,7 +119,7 @@ def test_options_of_the_checkpoint_are_followed(tmp_path, family, overrides):
 @pytest.mark.parametrize(
     ("dtype", "bound"), [(mx.float16, 0.004), (mx.bfloat16, 0.03)], ids=dtype_id
 )
-@pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_5", "gemma3_text"])
 def test_sixteen_bit_models_stay_near_float32(tmp_path, family, dtype, bound):
     folder = write_checkpoint(tmp_path, family, hidden_size=256, stored_as=dtype)
     for tokens, logprobs in paged_logprobs(folder, lengths=(60, 9), dtype=dtype_id(dtype)):

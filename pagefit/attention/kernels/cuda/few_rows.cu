@@ -2,10 +2,11 @@
 //
 //   x          [..., tokens, K] bf16, with at most 8 * TILES tokens and K a multiple of 64
 //   weight     [N, K] bf16, with N even
-//   gain       [K] bf16, and epsilon [8] float: an RMS norm of x; read only if NORMED
-//   bias       [N] bf16; read only if BIASED
-//   residual   like y, to which it is added; read only if ADDED
-//   y          [..., tokens, N] bf16; or, if GATED, [..., tokens, N / 2]: SwiGLU of the halves
+//   gain       [K] bf16, of an RMS norm of x; read only if NORMED
+//   bias       [N] bf16; read only if biased
+//   residual   like y, to which it is added; read only if added
+//   settings   [8] float: the norm's epsilon, and whether biased, added and gated
+//   y          [..., tokens, N] bf16; or, if gated, [..., tokens, N / 2]: SwiGLU of the halves
 //   grid       (N / 2 / PAIRS rounded up, 1, 1) blocks; all buffers are contiguous
 //
 // A pair is a row of the weight's lower half and the same row of its upper half. A block takes
@@ -20,7 +21,7 @@
 #include "mma.cuh"
 
 using Two = __nv_bfloat162;
-constexpr int WARPS = BLOCK_THREADS / 32;
+constexpr int WARPS = BLOCK_THREADS / 32, PAIRS = 16, GROUPS = PAIRS / 8, DEPTH = 2, TURN = 32 * DEPTH;
 
 // Multiplies eight elements by their gains, and returns the sum of their squares before.
 DEVICE float apply_gains(uint4& elements, const uint4& gains) {
@@ -34,12 +35,12 @@ DEVICE float apply_gains(uint4& elements, const uint4& gains) {
   return squares;
 }
 
+// Told how many registers it may use, the assembler asks for all of a turn's weights at once.
 #undef __global__
-#define __global__ __attribute__((global)) __launch_bounds__(BLOCK_THREADS, 512 / BLOCK_THREADS)
+#define __global__ BOUNDED_GLOBAL(512 / BLOCK_THREADS)
 
-// entry project_few_rows(x, weight, gain, epsilon, bias, residual) -> (y)
+// entry project_few_rows(x, weight, gain, bias, residual, settings) -> (y)
 
-constexpr int GROUPS = PAIRS / 8, TURN = 32 * DEPTH;
 struct Shared {
   float2 sums[WARPS][8 * TILES][PAIRS];
   float squares[WARPS][8 * TILES];
@@ -50,6 +51,7 @@ Shared& shared = *reinterpret_cast<Shared*>(memory);
 const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 const int tokens = x_shape[x_ndim - 2], half = weight_shape[0] / 2, first = blockIdx.x * PAIRS;
 const long long width = weight_shape[1];
+const auto [epsilon, biased, added, gated] = *reinterpret_cast<const float4*>(settings);
 
 float sums[GROUPS][TILES][4] = {}, squares[TILES] = {};
 _Pragma("unroll 1") for (int at = warp * TURN + 8 * t; at < width; at += WARPS * TURN) {
@@ -97,10 +99,10 @@ for (int own = threadIdx.x; own < tokens * PAIRS; own += BLOCK_THREADS) {
   }
   UNROLL for (int side = 0; side < 2; side++) {
     const int column = side * half + pair;
-    if constexpr (NORMED) both[side] *= rsqrtf(square_sum / width + epsilon[0]);
-    if constexpr (BIASED) both[side] += float(bias[column]);
-    if constexpr (ADDED) both[side] += float(residual[token * 2 * half + column]);
-    if constexpr (!GATED) y[token * 2 * half + column] = both[side];
+    if constexpr (NORMED) both[side] *= rsqrtf(square_sum / width + epsilon);
+    if (biased) both[side] += float(bias[column]);
+    if (added) both[side] += float(residual[token * 2 * half + column]);
+    if (!gated) y[token * 2 * half + column] = both[side];
   }
-  if constexpr (GATED) y[token * half + pair] = both[0] / (1 + __expf(-both[0])) * both[1];
+  if (gated) y[token * half + pair] = both[0] / (1 + __expf(-both[0])) * both[1];
 }

@@ -3,6 +3,8 @@
 #define UNROLL _Pragma("unroll")
 #define DEVICE __device__ __forceinline__
 #define SELDOM(condition) __builtin_expect(condition, false)
+// MLX writes a kernel's signature, so a bound goes in by way of its first word.
+#define BOUNDED_GLOBAL(blocks) __attribute__((global)) __launch_bounds__(BLOCK_THREADS, blocks)
 
 constexpr int PAGE_TOKENS = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;

@@ -79,10 +79,9 @@ struct Sight : Share {
   }
 };
 
-// MLX writes the signature, so the bound goes in by way of its first word. Without a bound,
-// registers cannot pass from the fillers to the rest.
+// Without a bound, registers cannot pass from the fillers to the rest.
 #undef __global__
-#define __global__ __attribute__((global)) __launch_bounds__(BLOCK_THREADS, 1)
+#define __global__ BOUNDED_GLOBAL(1)
 
 // entry prefill_fused(queries, keys, values, receipt, table, settings, mask, sinks, shifts) -> (outputs, maxima, sums)
 
