@@ -162,7 +162,8 @@ def test_a_long_context_comes_with_its_cost_in_disk_and_reads(plan):
     assert 8 * GIB <= answer["disk_bytes"] < 8.1 * GIB
     assert 7 * GIB < answer["read_bytes_per_token"] < 8 * GIB
     whole_passes = answer["prompt_read_bytes"] / answer["read_bytes_per_token"]
-    assert whole_passes == pytest.approx(262_144 / answer["chunk"] / 2, rel=0.1)
+    seven_of_eight_layers = 262_144 / answer["chunk"] / 2 * 7 / 8
+    assert whole_passes == pytest.approx(seven_of_eight_layers, rel=0.1)
     short = plan(*question[:-1], 4096, "--long-context")
     assert (short["disk_bytes"], short["read_bytes_per_token"]) == (0, 0)
 

@@ -48,6 +48,10 @@ class Pacer:
         if len(self._markers) > _PARTS_AHEAD:
             mx.eval(self._markers.popleft())
 
+    def forget_launches(self) -> None:
+        """After a fault, which a wait for one of them would raise again in another step."""
+        self._markers.clear()
+
     def _fits(self, more_bytes: int) -> bool:
         return mx.get_active_memory() + more_bytes <= self.ceiling_bytes
 

@@ -83,7 +83,8 @@ class PaddedStep:
         pace: Pace,
         compiled: CompiledLayers,
     ) -> None:
-        self.rows = bucket(len(plan.routes))
+        self._sequences = len(plan.routes)
+        self.rows = bucket(self._sequences)
         self._pools, self._kernels, self._pace = pools, kernels, pace
         self._positions = self._padded(plan.positions(), 0)
         self._by_layer: dict[int, tuple[Batch | StateBatch, list[mx.array]]] = {}
@@ -103,6 +104,9 @@ class PaddedStep:
                 shape += grid.splits, grid.table.size
             self._by_layer |= dict.fromkeys(group.layers, (batch, arrays))
         self._compiled = compiled.of_shape(tuple(shape))
+
+    def last_tokens(self, hidden: mx.array) -> mx.array:
+        return hidden[: self._sequences]
 
     def run(self, layer: int, block: Block, x: mx.array) -> mx.array:
         batch, arrays = self._by_layer[layer]

@@ -110,6 +110,11 @@ class Step:
             return mx.take(x, self._narrowed.rows, axis)
         return x
 
+    def last_tokens(self, hidden: mx.array) -> mx.array:
+        """Each sequence's last row of the model's output."""
+        has_no_others = self._narrowed or self.rows == len(self.ends)
+        return hidden if has_no_others else hidden[upload(self.ends - 1)]
+
     def run(self, layer: int, block: Block, x: mx.array) -> mx.array:
         return block(x, self)
 

@@ -117,7 +117,10 @@ def plan(settings: Settings, context: int | None, named: Device | None) -> Answe
         peak_bytes=model.sizes.total_bytes + held + chosen.workspace_bytes + staging,
         disk_bytes=disk_bytes(footprint, context) if resident < context else 0,
         read_bytes_per_token=streamed_bytes(footprint, context, resident),
-        prompt_read_bytes=sum(streamed_bytes(footprint, at, resident) for at in chunk_starts),
+        prompt_read_bytes=sum(
+            streamed_bytes(footprint, at, resident, uses_logits=at == chunk_starts[-1])
+            for at in chunk_starts
+        ),
         reason=reason,
     )
 

@@ -21,9 +21,9 @@ _LONE_TOKENS_ON_CUDA = 8192
 class Capacity:
     max_context: int
     step_tokens: int
+    lone_tokens: int  # the same or more, for a step of one sequence
     max_running: int
     pages: tuple[int, ...]  # by layer group
-    lone_tokens: int = 0  # if a step may be longer when it has one sequence
     budget_bytes: int = 0
     weights_bytes: int = 0
     kv_bytes: int = 0
@@ -74,7 +74,7 @@ def lone_tokens(footprint: Footprint, options: EngineOptions) -> int:
     """A window's pool has room for ordinary steps only."""
     has_windows = any(group.window for group in footprint.geometry.groups)
     if footprint.target.gpu != "cuda" or options.prefill_step_size or has_windows:
-        return 0
+        return step_tokens(footprint.target.gpu, options)
     return _LONE_TOKENS_ON_CUDA
 
 

@@ -95,10 +95,10 @@ class Policy:
 
     def _lone_plans(self, final_tokens: int, wanted: RouteChoice) -> Iterator[Plan]:
         """Faster than all others, for the steps that the request has to itself."""
+        if wanted not in ("auto", "fused") or self.obstacle("fused"):
+            return
         chunk = min(self.lone_tokens, final_tokens)
-        while (
-            chunk > self.step_tokens and wanted in ("auto", "fused") and not self.obstacle("fused")
-        ):
+        while chunk > self.step_tokens:
             if self._is_brief(chunk, final_tokens):
                 yield Plan("fused", chunk, self._plan_bytes("fused", chunk, final_tokens))
             chunk = _next_power_down(chunk)
@@ -148,4 +148,4 @@ class Policy:
 
 
 def _next_power_down(tokens: int) -> int:
-    return 1 << (tokens - 1).bit_length() - 1
+    return 1 << ((tokens - 1).bit_length() - 1)

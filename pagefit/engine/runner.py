@@ -95,10 +95,7 @@ class Runner:
                 self._score_prompt(chunk, hidden[end - chunk.count : end], spare_bytes)
         logits_bytes = self._footprint.logits_bytes(len(chunks))
         self._pacer.make_room(logits_bytes, hidden)
-        # If the step was narrowed or padded, or has only streams, last tokens come first.
-        has_others = len(chunks) < ends[-1] == len(hidden)
-        last = upload(np.array(ends, np.int32) - 1) if has_others else slice(len(chunks))
-        logits = self._logits(hidden[last])
+        logits = self._logits(step.last_tokens(hidden))
         self._pacer.launch(logits)
         return Forward([chunk.sequence for chunk in chunks], logits, spare_bytes - logits_bytes)
 
@@ -128,7 +125,7 @@ class Runner:
 
     def settle(self) -> None:
         """Finish the writes of a step that broke off. Raises if the pool is beyond use."""
-        self._pacer = Pacer(self.resting_bytes, runs_ahead=self.overlaps)  # without its launches
+        self._pacer.forget_launches()
         mx.eval([kv.arrays for kv in self.pools.kv.values()])
         mx.eval([(pool.states, pool.tails, pool.receipt) for pool in self.pools.states.values()])
         mx.synchronize()

@@ -143,7 +143,7 @@ class Scheduler:
         self._ledger.release(sequence)
 
     def _largest_chunk(self, sequence: Sequence) -> int:
-        ceiling = min(sequence.plan.chunk_tokens, self._capacity.lone_tokens or self.step_tokens)
+        ceiling = min(sequence.plan.chunk_tokens, self._capacity.lone_tokens)
         return 0 if sequence.awaited or sequence.loading else min(sequence.uncomputed, ceiling)
 
     def _advance(self, sequence: Sequence, count: int) -> Chunk:

@@ -38,7 +38,7 @@ class Divider:
         holds nobody up; half is kept for the first, so that short ones cannot starve it."""
         shares = {sequence: 1 for sequence, count in wanted.items() if count == 1}
         # A sequence that is alone holds nobody up, and may want more than a step.
-        is_alone = len(shares) + len(prompts) == 1
+        is_alone = sum(bool(count or s.drawing) for s, count in wanted.items()) == 1
         left = (sum(wanted.values()) if is_alone else self._step_tokens) - len(shares)
         turns = [(first, (left + 1) // 2) for first in prompts[:1]]
         turns += [(s, left) for s in sorted(prompts, key=self._cache.tokens_to_go)]

@@ -47,7 +47,7 @@ def warm_up(runner: Runner, policy: Policy, capacity: Capacity, options: EngineO
         if not policy.footprint.target.gpu:
             run([1], replace(_GREEDY, max_tokens=1))
             return
-        run([(capacity.lone_tokens or capacity.step_tokens) + 16], _EVERY_OPTION)
+        run([capacity.lone_tokens + 16], _EVERY_OPTION)
         _try_compiling(runner, lambda: run([1] * 5, _GREEDY))
         run([1], _GREEDY)
     except Exception as error:

@@ -50,7 +50,10 @@ def project(
     residual: mx.array | None = None,
     warps: int | None = None,
 ) -> mx.array:
-    """`layer(norm(x)) + residual`; or, if gated, SwiGLU of the two halves of `layer(norm(x))`."""
+    """`layer(norm(x)) + residual`; or, if gated, SwiGLU of the two halves of `layer(norm(x))`.
+
+    The layer must suit, and `x` be of its dtype and have `MOST_TOKENS` at most.
+    """
     if norm is not None and type(norm) is not nn.RMSNorm:
         x, norm = norm(x), None
     weight, tiles = layer.weight, -(-x.shape[-2] // _TILE_TOKENS)

@@ -151,8 +151,9 @@ class Footprint:
         # Projected, windowed, convolved and split; then the gate, the output and the gated norm.
         width = 4 * shape.channels + (4 + mixed) * values
         width += shape.channels + values if self.geometry.family == "qwen3_next" else 0
-        if self.target.kernels.recurrent:  # which has four float32 arrays like v of its own
-            rule = (2 + mixed) * len(works) * state + tokens * 4 * values * _FLOAT
+        if self.target.kernels.recurrent:  # on CUDA it has float32 scratch, as measured
+            scratch = 4 * shape.key_heads * shape.key_dim + 2 * values
+            rule = (2 + mixed) * len(works) * state + tokens * scratch * _FLOAT
         else:
             block = sum(min(work.queries, _DELTA_BLOCK_TOKENS) for work in works)
             by_token = 14 * max(shape.key_dim, shape.value_dim) + 30 * _DELTA_BLOCK_TOKENS

@@ -10,6 +10,9 @@ from pagefit.attention.step import Step
 from pagefit.models.residual import Residual
 from pagefit.models.rope import PackedRope
 
+# MLX's quantised experts put each token's every expert on an axis of CUDA's grid, which ends here.
+_MOST_ROUTED_ROWS = 65_535
+
 
 class DecoderLayer(nn.Module):
     """A mixer, which is attention or the delta rule, and then an MLP.
@@ -44,22 +47,40 @@ class DecoderLayer(nn.Module):
         return self.after_mlp(x, self.mlp(x))
 
 
-class SwiGlu(nn.Module):
-    def __init__(self, stock: nn.Module, norm: nn.Module) -> None:
+class GatedMlp(nn.Module):
+    def __init__(self, stock: nn.Module, norm: nn.Module, *, is_gemma: bool = False) -> None:
         super().__init__()
         self.projections = stock.projections
         self.norm = norm
+        self._is_gemma = is_gemma
 
     def __call__(self, x: mx.array) -> mx.array:
-        activated: mx.array = self.projections.swiglu(x, self.norm)
+        activated: mx.array
+        if self._is_gemma:
+            gate, up = self.projections(x, self.norm)
+            activated = nn.gelu_approx(gate) * up
+        else:
+            activated = self.projections.swiglu(x, self.norm)
         return activated
 
 
-class GeGlu(SwiGlu):
+class Experts(nn.Module):
+    """Keeps the stock block whole, output projections included."""
+
+    def __init__(self, stock: nn.Module, norm: nn.Module) -> None:
+        super().__init__()
+        self.stock = stock
+        self.norm = norm
+        if "shared_expert" in stock:
+            shared = stock.shared_expert
+            stock.shared_expert = nn.Sequential(GatedMlp(shared, nn.Identity()), shared.down_proj)
+
     def __call__(self, x: mx.array) -> mx.array:
-        gate, up = self.projections(x, self.norm)
-        activated: mx.array = nn.gelu_approx(gate) * up
-        return activated
+        x, tokens = self.norm(x), x.shape[1]
+        pieces = -(-tokens // (_MOST_ROUTED_ROWS // self.stock.top_k))
+        size = -(-tokens // pieces)
+        outputs = [self.stock(x[:, at : at + size]) for at in range(0, tokens, size)]
+        return mx.concatenate(outputs, axis=1)
 
 
 class PagedAttention(nn.Module):

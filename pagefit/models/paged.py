@@ -15,7 +15,7 @@ from pagefit.models.config import Config, number
 from pagefit.models.delta import PagedDelta
 from pagefit.models.families import LINEAR
 from pagefit.models.geometry import Geometry
-from pagefit.models.layers import DecoderLayer, GatedAttention, GeGlu, PagedAttention, SwiGlu
+from pagefit.models.layers import DecoderLayer, Experts, GatedAttention, GatedMlp, PagedAttention
 from pagefit.models.projections import Projections
 from pagefit.models.residual import Residual
 from pagefit.models.rope import PackedRope
@@ -83,12 +83,10 @@ class PagedModel:
         mlp, norm = stock.mlp, stock.post_attention_layernorm
         if self.geometry.is_gemma:
             after = self._residual(mlp.down_proj, stock.post_feedforward_layernorm)
-            return GeGlu(mlp, stock.pre_feedforward_layernorm), after
-        if "switch_mlp" not in mlp:
-            return SwiGlu(mlp, norm), self._residual(mlp.down_proj)
-        if shared := mlp.get("shared_expert"):
-            mlp.shared_expert = nn.Sequential(SwiGlu(shared, nn.Identity()), shared.down_proj)
-        return nn.Sequential(norm, mlp), self._residual(nn.Identity())
+            return GatedMlp(mlp, stock.pre_feedforward_layernorm, is_gemma=True), after
+        if "switch_mlp" in mlp:
+            return Experts(mlp, norm), self._residual(nn.Identity())
+        return GatedMlp(mlp, norm), self._residual(mlp.down_proj)
 
     def _residual(self, projection: nn.Module, norm: nn.Module | None = None) -> Residual:
         """Gemma norms what it adds, and Gemma 3 keeps the sum inside float16's range."""

@@ -17,7 +17,7 @@ class Residual(nn.Module):
         super().__init__()
         self.projection = projection
         self._add = add
-        self._has_kernel = few_rows.suits(projection)
+        self._has_kernel = add is None and few_rows.suits(projection)
 
     def __call__(self, x: mx.array, activations: mx.array) -> mx.array:
         """`[1, tokens, hidden]` and `[1, tokens, any width]`."""

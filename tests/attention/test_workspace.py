@@ -123,3 +123,13 @@ def test_the_pacer_neither_drains_the_device_nor_runs_far_ahead(monkeypatch, roo
         assert queue.get_active_memory() + queue.unlaunched_bytes <= pacer.ceiling_bytes
     assert len(queue.depths) == 39
     assert (min(queue.depths[1:]), max(queue.depths)) == (1, deepest)
+
+
+def test_the_pacer_drains_the_device_when_it_has_no_launch_to_wait_for(monkeypatch):
+    monkeypatch.setattr(pacing, "mx", queue := Queue())
+    pacer, queue.unlaunched_bytes = Pacer(10, runs_ahead=True), 8
+    pacer.launch(())
+    pacer.forget_launches()
+    monkeypatch.setattr(queue, "eval", lambda marker: queue.launches[marker] and 1 / 0)
+    pacer.make_room(8)
+    assert queue.get_active_memory() == 0

@@ -136,8 +136,10 @@ class Simulation:
     ):
         sizes = {field.name: 0 for field in fields(Capacity) if field.default is MISSING}
         sizes |= {"max_context": max_context, "step_tokens": step_tokens, "pages": tuple(pages)}
-        capacity = Capacity(**sizes | {"max_running": max_running}, lone_tokens=lone_tokens)
-        self._lone_tokens = lone_tokens or step_tokens
+        self._lone_tokens = max(lone_tokens, step_tokens)
+        capacity = Capacity(
+            **sizes | {"max_running": max_running, "lone_tokens": self._lone_tokens}
+        )
         self.max_context, self._step_tokens, self._fits = max_context, step_tokens, fits
         self.scheduler = Scheduler(
             groups, capacity, fits=fits, cache=PrefixCache if prefix_cache else None

@@ -9,6 +9,7 @@ import mlx.core as mx
 import psutil
 import pytest
 
+from pagefit.attention.step import Step
 from pagefit.engine.request import ContextTooLong, Finished, InvalidRequest, Request, Sampling
 from pagefit.errors import StartupError
 from pagefit.models.unread import UnreadWeights
@@ -128,6 +129,29 @@ def test_a_hybrids_scratch_does_not_grow_with_its_prompt(tmp_path, pytestconfig)
             assert replies.endings == [Finished("length")]
             counted = replies.ticket.plan(0).workspace_bytes
             assert mx.get_peak_memory() - engine.resting_bytes <= counted <= 8 * MIB
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("value_heads", [16, 64])
+def test_the_kernel_of_the_delta_rule_stays_inside_its_plan(tmp_path, value_heads):
+    sizes = {f"linear_{part}_head_dim": 128 for part in ("key", "value")}
+    sizes |= {"linear_num_key_heads": 16, "linear_num_value_heads": value_heads, "head_dim": 256}
+    folder = write_checkpoint(tmp_path, "qwen3_5", stored_as=mx.bfloat16, **sizes)
+    with running_engine(folder, dtype=DTYPE, prefix_cache=False) as engine:
+        mx.reset_peak_memory()
+        plan = generate(engine, greedy(prompt(2000), 1, workspace_bytes=1 << 40)).ticket.plan(0)
+        assert mx.get_peak_memory() - engine.resting_bytes <= plan.workspace_bytes
+
+
+def test_the_last_layer_is_narrowed_only_where_its_decode_has_room(tmp_path, monkeypatch):
+    narrow, narrowed = Step.narrow, []
+    monkeypatch.setattr(Step, "narrow", lambda *a: narrowed.append(1) or narrow(*a))
+    folder = write_checkpoint(tmp_path, head_dim=256, intermediate_size=64)
+    with running_engine(folder, prefix_cache=False, prefill_route="composed") as engine:
+        for allowance, expected in ((None, True), (1 << 40, False)):
+            narrowed.clear()
+            generate(engine, greedy(prompt(200), 1, workspace_bytes=allowance))
+            assert bool(narrowed) == expected
 
 
 def test_a_request_may_lower_its_own_allowance(tmp_path, caplog):

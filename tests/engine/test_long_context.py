@@ -9,6 +9,7 @@ from dataclasses import replace
 import mlx.core as mx
 import pytest
 
+from pagefit.attention.step import Step
 from pagefit.engine.disk import entry, folder
 from pagefit.engine.request import ContextTooLong, Failed, Finished, InvalidRequest
 from pagefit.engine.runner import Draw, Runner
@@ -88,6 +89,21 @@ def test_the_last_layers_history_is_read_only_for_logits_that_are_used(dense, tm
     ours, theirs = ([s.logprob for s in r.events[0][0].scores] for r in (replies[0], expected))
     assert ours == pytest.approx(theirs, abs=1e-4)
     assert 0.5 < read_bytes[2] / read_bytes[1] < 0.7  # of two layers
+
+
+def test_values_that_are_not_finite_never_reach_the_folder(dense, tmp_path, monkeypatch):
+    request, attend = scored(prompt(700), 3), Step.attend
+    (expected,) = unbounded(dense, request)
+
+    def spoilt(step, layer, q, k, v, scoring):
+        is_spoilt = (step.positions == 300) & (layer == 1)
+        return attend(step, layer, q, k, mx.where(is_spoilt[:, None, None], mx.nan, v), scoring)
+
+    with running_engine(dense, spill_dir=tmp_path, **SMALL_POOL) as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr(Step, "attend", spoilt)
+            assert "not finite" in generate(engine, request).endings[0].message
+        assert_same(generate(engine, request), expected)
 
 
 def test_a_long_window_is_spilled_and_slides(tmp_path):

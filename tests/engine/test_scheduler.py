@@ -21,6 +21,12 @@ def test_a_prompt_takes_longer_steps_only_while_it_is_alone():
     assert shares == [{long: 70, short: 30}, {short: 1, long: 99}, {long: 400}]
 
 
+def test_a_last_token_on_its_way_is_not_kept_waiting_by_a_longer_step():
+    engine = Simulation(step_tokens=100, lone_tokens=400, overlaps=True)
+    short, long = engine.add(text(30)), engine.add(text(3000))
+    assert [engine.step() for _ in range(3)] == [{short: 30, long: 70}, {long: 100}, {long: 400}]
+
+
 def test_a_long_prompt_holds_up_neither_streams_nor_short_prompts():
     engine = Simulation(step_tokens=101)
     stream = engine.add(text(5), 99)

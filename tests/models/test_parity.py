@@ -1,15 +1,18 @@
 """The paged engine against stock mlx-lm, on the same weights."""
 
 import json
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
 from mlx_lm.generate import generate_step
+from mlx_lm.models.switch_layers import SwitchGLU
 from mlx_lm.utils import load_model as load_with_mlx_lm
 
 from pagefit.engine.request import Request, Sampling
+from pagefit.models import layers, matvec, residual
 from pagefit.models.paged import PagedModel
 from tests.attention.problem import dtype_id, host, relative_l2
 from tests.checkpoints import FAMILIES, write_checkpoint
@@ -114,6 +117,39 @@ def test_each_family_matches_through_the_kernels(tmp_path, family, kernel_gpu, c
 )
 def test_options_of_the_checkpoint_are_followed(tmp_path, family, overrides):
     assert_parity(write_checkpoint(tmp_path, family, **overrides))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_residuals_that_are_added_in_the_matmul_as_on_a_gpu(tmp_path, monkeypatch, bias):
+    monkeypatch.setattr(residual, "device", SimpleNamespace(current_gpu=lambda: "metal"))
+    monkeypatch.setattr(matvec, "speeds_up", lambda _: False)
+    addmm, calls = mx.addmm, []
+    monkeypatch.setattr(mx, "addmm", lambda *a: calls.append(1) or addmm(*a))
+    assert_parity(write_checkpoint(tmp_path, attention_bias=bias))
+    assert calls
+
+
+def test_experts_take_a_long_step_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(layers, "_MOST_ROUTED_ROWS", 41)
+    folder, call, rows = write_checkpoint(tmp_path, "qwen3_5_moe"), SwitchGLU.__call__, []
+    with monkeypatch.context() as patch:
+        patch.setattr(SwitchGLU, "__call__", lambda s, x, i: rows.append(i.size) or call(s, x, i))
+        results = paged_logprobs(folder)
+    assert 20 < max(rows) <= 41
+    for tokens, logprobs in results:
+        assert abs(logprobs - stock_logprobs(folder, tokens)).max() < 5e-5
+
+
+def test_gemma3_keeps_its_residuals_inside_float16(tmp_path):
+    folder = write_checkpoint(tmp_path, "gemma3_text", stored_as=mx.float16)
+    weights = mx.load(str(folder / "model.safetensors"))
+    for name in weights:
+        if ".post_" in name:  # each half of a layer then adds up to 64,000
+            weights[name] = mx.full(weights[name].shape, 16_000, mx.float16)
+    mx.eval(weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    for _, logprobs in paged_logprobs(folder, lengths=(20,), dtype="float16"):
+        assert np.isfinite(logprobs).all()
 
 
 @pytest.mark.parametrize(

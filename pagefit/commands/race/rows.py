@@ -37,14 +37,15 @@ def run(model: str, random_weights: bool, memory_budget: str | None, load: Load)
 def measure(url: str, load: Load) -> Figures:
     (alone,) = client.token_times(url, [load.short_prompt()], load.new_tokens)
     mixed = client.token_times(url, load.mixed_prompts(), load.new_tokens)
-    health = client.health(url)
+    health, seeds = client.health(url), (97, 98) if has_cuda() else (98,)
     return {
         "first_s": alone[0],
         "step_s": step_s(alone),
         "rate": decode_rate(mixed),
         "peak_bytes": health["peak_memory_bytes"],
         "set_aside": health["set_aside"],
-        "long_s": client.first_token_s(url, prompt(load.long_tokens)),
+        # As often as the peer, and never the same prompt, which would come from the cache.
+        "long_s": min(client.first_token_s(url, prompt(load.long_tokens, seed)) for seed in seeds),
         "gap_s": float(np.percentile(_gaps_beside_a_long_prompt(url, load), 99)),
     }
 

@@ -16,6 +16,7 @@ from pagefit.engine.disk.store import Store
 from pagefit.engine.disk.window import Stream
 from pagefit.engine.loop import Loop, Report
 from pagefit.engine.runner import Runner
+from pagefit.engine.sampler import why_no_token
 from pagefit.engine.scheduler import Scheduler
 from pagefit.engine.sequence import Sequence
 from pagefit.errors import RequestFault
@@ -112,6 +113,8 @@ class DiskLoop(Loop):
             self._finish_step()
             if not sequence.ended:
                 self._step_alone(run, count)
+                if sequence.tainted and not sequence.ended:  # or its pages would go to the folder
+                    raise RequestFault(why_no_token(sequence))
                 yield
 
     def _step_alone(self, run: LongRun, count: int) -> None:

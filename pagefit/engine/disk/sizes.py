@@ -101,11 +101,15 @@ def disk_bytes(footprint: Footprint, tokens: int) -> int:
     return each * pages_for(tokens)
 
 
-def streamed_bytes(footprint: Footprint, tokens: int, resident_tokens: int) -> int:
+def streamed_bytes(
+    footprint: Footprint, tokens: int, resident_tokens: int, *, uses_logits: bool = True
+) -> int:
     """What a step at that length reads, if the first `resident_tokens` are in the pool."""
-    return sum(
-        footprint.page_bytes(group)
-        * pages_for(min(tokens - resident_tokens, group.window or tokens))
-        for group in footprint.geometry.groups
+    geometry = footprint.geometry
+    return footprint.page_bytes(LayerGroup((0,))) * sum(
+        pages_for(min(tokens - resident_tokens, group.window or tokens))
+        for group in geometry.groups
         if group.spills and tokens > resident_tokens
+        for layer in group.layers
+        if uses_logits or layer < geometry.layers - 1
     )
