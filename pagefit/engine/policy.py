@@ -27,6 +27,8 @@ MOST_SAMPLING_ARRAYS = 36
 # Smaller chunks starve the matmuls, so the route changes before the chunk goes below this.
 _FULL_SPEED_TOKENS = 512
 _SMALLEST_CHUNK_TOKENS = 16
+# A longer step gains only if several blocks' buffers can stay allocated and in flight.
+_ROOM_FOR_LONE_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,10 @@ class Policy:
 
     def choose(self, final_tokens: int, allowance_bytes: int, wanted: RouteChoice) -> Plan | None:
         """None if nothing fits. `least_bytes` then says what would."""
+        lone = self._lone_plans(final_tokens, wanted)
+        ample = (p for p in lone if _ROOM_FOR_LONE_STEPS * p.workspace_bytes <= allowance_bytes)
         fastest = None
-        for plan in chain(
-            self._lone_plans(final_tokens, wanted), self._plans(final_tokens, wanted)
-        ):
+        for plan in chain(ample, self._plans(final_tokens, wanted)):
             if plan.workspace_bytes <= allowance_bytes:
                 return replace(plan, reason=self._reason(plan, fastest, allowance_bytes, wanted))
             fastest = fastest or plan

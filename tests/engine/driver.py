@@ -17,6 +17,8 @@ def running_engine(model, *, dtype="float32", wrap=lambda model: model, **option
     checkpoint = open_checkpoint(str(model))
     engine = Engine(lambda: wrap(load_model(checkpoint, dtype=dtype)), EngineOptions(**options))
     engine.start()
+    if hasattr(wrap, "is_warm"):
+        wrap.is_warm = True
     try:
         yield engine
     finally:

@@ -66,7 +66,6 @@ def test_the_same_through_the_kernels(model):
 def test_several_choices_compute_their_prompt_once(model):
     counter = Hooked(lambda _: None)
     with running_engine(model, wrap=counter) as engine:
-        counter.tokens_by_step.clear()
         choices = ask(engine, *[scored(prompt(200), seed=seed) for seed in range(4)])
     assert sum(counter.tokens_by_step) == 192 + 4 * (8 + 5)
     assert_as_if_cold(model, [choices])

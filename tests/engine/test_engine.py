@@ -55,14 +55,15 @@ class Hooked:
     def __init__(self, before):
         self.before = before
         self.tokens_by_step = []
+        self.is_warm = False
 
     def __call__(self, model):
         hidden = model.hidden
 
         def hooked(tokens, step):
-            self.tokens_by_step.append(len(tokens))
-            if number := len(self.tokens_by_step) - 1:
-                self.before(number)
+            if self.is_warm:
+                self.tokens_by_step.append(len(tokens))
+                self.before(len(self.tokens_by_step))
             return hidden(tokens, step)
 
         model.hidden = hooked
@@ -149,7 +150,7 @@ def test_cancelling_stops_the_work_before_the_next_step(model, pacing, state, st
         replies = Replies(e, [greedy(prompt(100), 500), greedy(prompt(60), 500)])
         submitted.set()
         stats = settled(e)
-    assert sum(hook.tokens_by_step[step + 1 :]) <= 1  # the request of `settled`
+    assert sum(hook.tokens_by_step[step:]) <= 1  # the request of `settled`
     assert (stats.running, stats.waiting, stats.pages_used) == (0, 0, 0)
     assert not replies.ended()
 

@@ -80,8 +80,8 @@ def test_no_launch_of_mlxs_attention_passes_the_bound_at_262k(route):
     [
         ({}, 131_072, 8192),
         ({}, 3000, 3000),
-        ({"budget_bytes": 14 * GIB}, 32_768, 4096),
-        ({"budget_bytes": 10 * GIB}, 8192, 2048),
+        ({"budget_bytes": 24 * GIB}, 32_768, 4096),
+        ({"budget_bytes": 16 * GIB}, 32_768, 2048),
         ({"model": "qwen3.5-4b"}, 262_144, 4096),
         ({"model": "gemma-3-4b"}, 32_768, 2048),
         ({"prefill_step_size": 512}, 32_768, 512),

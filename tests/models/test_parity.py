@@ -4,6 +4,7 @@ import json
 from types import SimpleNamespace
 
 import mlx.core as mx
+import mlx.nn as nn
 import mlx_lm
 import numpy as np
 import pytest
@@ -138,6 +139,19 @@ def test_experts_take_a_long_step_in_pieces(tmp_path, monkeypatch):
     assert 20 < max(rows) <= 41
     for tokens, logprobs in results:
         assert abs(logprobs - stock_logprobs(folder, tokens)).max() < 5e-5
+
+
+@pytest.mark.gpu
+def test_quantised_experts_take_more_rows_than_a_grid_has(tmp_path):
+    sizes = {"num_experts": 16, "num_experts_per_tok": 8, "moe_intermediate_size": 256}
+    folder = write_checkpoint(
+        tmp_path, "qwen3_moe", stored_as=mx.bfloat16, hidden_size=256, **sizes
+    )
+    stock = load_with_mlx_lm(folder)[0].layers[0].mlp
+    nn.quantize(stock.switch_mlp)
+    x = mx.random.normal((1, 8192, 256), mx.bfloat16)
+    output = layers.Experts(stock, nn.Identity())(x)
+    assert relative_l2(host(output[:, 4096:]), host(stock(x[:, 4096:]))) < 0.01
 
 
 def test_gemma3_keeps_its_residuals_inside_float16(tmp_path):
