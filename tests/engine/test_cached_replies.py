@@ -114,13 +114,18 @@ def test_nan_in_mid_prompt_leaves_nothing_in_the_cache(model):
 
 
 def test_two_clients_that_overflow_the_cache_recycle_its_pages(model):
-    held, answered = [], []
-    with running_engine(model, kv_cache_tokens=640) as engine:
+    held, answered, before_steps = [], [], []
+
+    def sample(_):
+        mx.synchronize()  # a GPU frees a step's buffers some time after its end
+        before_steps.append(mx.get_active_memory())
+
+    with running_engine(model, wrap=Hooked(sample), kv_cache_tokens=640) as engine:
         for turn in range(8):
             requests = [scored(prompt(64, client) + prompt(200, turn)) for client in range(2)]
             answered.append(ask(engine, *requests))
             generate(engine, greedy([1], 1))
-            held.append(mx.get_active_memory())
+            held.append(before_steps[-1])
         stats = engine.stats()
     assert cached(answered[-1][1]) == [64, 64]
     assert stats.pages_cached > 0

@@ -23,6 +23,8 @@ VOCABULARY = 256
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+# On Hopper, MLX's float32 product with a quantised weight of one group a row is wrong.
+TWO_GROUPS_WIDE = {"hidden_size": 128, "moe_intermediate_size": 128}
 
 
 def paged_logprobs(folder, lengths=(150, 3, 41, 70), new_tokens=6, dtype="float32", scored=True):
@@ -108,7 +110,7 @@ def test_each_family_matches_through_the_kernels(tmp_path, family, kernel_gpu, c
         ("qwen2", {"rope_scaling": YARN}),
         ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False}),
         ("qwen3", {"quantization": {"bits": 4, "group_size": 32}, "tie_word_embeddings": True}),
-        ("qwen3_moe", {"quantization": {"bits": 8, "group_size": 64}}),
+        ("qwen3_moe", {"quantization": {"bits": 8, "group_size": 64}, **TWO_GROUPS_WIDE}),
         ("qwen3_5", {"rope_parameters": YARN | {"rope_theta": 500.0}, "linear_conv_kernel_dim": 2}),
         ("qwen3_next", {"quantization": {"bits": 8, "group_size": 32}, "mlp_only_layers": [0]}),
         ("gemma3_text", {"sliding_window": 512, "tie_word_embeddings": False}),
