@@ -1,10 +1,12 @@
 """A hit never changes the answer: the real engine with its cache, against one without."""
 
+import gc
 import threading
 
 import mlx.core as mx
 import pytest
 
+from pagefit.engine import startup
 from pagefit.engine.request import Failed, Generated, Request, Sampling
 from tests.checkpoints import write_checkpoint
 from tests.engine.driver import Replies, generate, greedy, running_engine
@@ -113,7 +115,10 @@ def test_nan_in_mid_prompt_leaves_nothing_in_the_cache(model):
     assert_as_if_cold(model, [after])
 
 
-def test_two_clients_that_overflow_the_cache_recycle_its_pages(model):
+def test_two_clients_that_overflow_the_cache_recycle_its_pages(model, monkeypatch):
+    # CUDA's ring of boxes keeps the latest small arrays, whose sizes come and go.
+    monkeypatch.setattr(startup, "open_boxes", lambda: None)
+    gc.collect()
     held, answered, before_steps = [], [], []
 
     def sample(_):

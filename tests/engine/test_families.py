@@ -60,8 +60,8 @@ def test_a_slot_is_reused_after_nan(hybrid, alone):
 
 def test_a_fault_between_layers_leaves_the_slots_usable(hybrid, alone, monkeypatch):
     attend, calls = Step.attend, iter(range(10**6))  # attention follows the delta layer
-    monkeypatch.setattr(Step, "attend", lambda *a: 1 / 0 if next(calls) == 3 else attend(*a))
     with running_engine(hybrid, decode_concurrency=1) as engine:
+        monkeypatch.setattr(Step, "attend", lambda *a: 1 / 0 if next(calls) == 2 else attend(*a))
         replies = generate(engine, *REQUESTS[:2])
     assert "division" in replies.endings[0].message
     assert replies.tokens[1] == alone[1]
