@@ -81,7 +81,8 @@ class Grid:
     """A batch as a kernel divides it: `tile_rows` rows and one split of keys to a threadgroup."""
 
     def __init__(self, batch: Batch, tile_rows: int, splits: int | None) -> None:
-        self._batch = batch
+        # Not the batch, which holds this grid: in a cycle, the table would outlast its step.
+        self._rows = list(batch.rows())
         lengths = [(span.query_count, span.key_count) for span in batch.spans]
         self.split_keys = policy.split_keys(
             lengths, batch.heads, batch.kv_heads, tile_rows, splits, device.cores()
@@ -93,9 +94,9 @@ class Grid:
     @cached_property
     def table(self) -> mx.array:
         """One `Span` record of the kernels per span, followed by every span's pages."""
-        spans, records = self._batch.spans, []
+        spans, records = [span for span, _ in self._rows], []
         pages_at = _RECORD_INTS * len(spans)
-        for (span, rows), split_keys in zip(self._batch.rows(), self.split_keys, strict=True):
+        for (span, rows), split_keys in zip(self._rows, self.split_keys, strict=True):
             records += [rows.start, span.query_count, span.query_position]
             records += [span.key_start, span.key_end, pages_at, split_keys, 0]
             pages_at += len(span.pages)

@@ -1,5 +1,7 @@
 """Steps that are padded and compiled give what plain ones do."""
 
+import gc
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -70,3 +72,19 @@ def test_arrays_keep_their_values_however_late_they_are_used():
         assert Download(mx.arange(300) * 2).read() == list(range(0, 600, 2))
     finally:
         close_boxes()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_no_step_leaves_an_array_for_the_garbage_collector(engine_kernels, tmp_path, family):
+    """It would stay in the budget until a full collection, which comes seldom."""
+    model = write_checkpoint(tmp_path, family, stored_as=mx.bfloat16, **KERNEL_SIZES)
+    with running_engine(model, dtype="bfloat16", prefill_route="fused") as engine:
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            generate(engine, scored(prompt(40), 3), scored(prompt(3), 3))
+            gc.collect()
+        finally:
+            gc.set_debug(0)
+    garbage, gc.garbage[:] = gc.garbage[:], []
+    assert not [held for held in gc.get_referents(*garbage) if isinstance(held, mx.array)]
