@@ -127,7 +127,8 @@ class Settings(BaseSettings):
     """The size of the KV pool. By default what the budget leaves or, with no budget given, four
     full contexts or 128k tokens at most."""
     prefill_step_size: Count | None = EngineOptions.prefill_step_size
-    """The most tokens in one step. By default chosen for the device."""
+    """The most tokens in one step. By default chosen for the device, and on CUDA more for a prompt
+    that is alone."""
     prefill_route: RouteChoice = EngineOptions.prefill_route
     """How attention over a prompt is computed. `auto` chooses for each request."""
     decode_concurrency: Count = EngineOptions.decode_concurrency

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
-from pagefit.commands.race.load import Times
+from pagefit.commands.race.load import Times, one_for_each
 from pagefit.errors import StartupError
 
 _open = build_opener(ProxyHandler({})).open
@@ -66,7 +66,8 @@ def token_times(url: str, prompts: list[list[int]], new_tokens: int, **fields: A
     started = time.perf_counter()
 
     def stream(prompt: list[int]) -> Times:
-        return [at - started for at in arrivals(url, prompt, new_tokens, **fields)]
+        seen = [at - started for at in arrivals(url, prompt, new_tokens, **fields)]
+        return one_for_each(seen, new_tokens)
 
     with ThreadPoolExecutor(len(prompts)) as threads:
         return list(threads.map(stream, prompts))

@@ -5,12 +5,16 @@ import statistics
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
+
 from pagefit.errors import StartupError
 
 Times = list[float]
 """When each of a stream's tokens arrived, in seconds."""
 
 _MIXED_LENGTHS = (128, 256, 512, 1024, 4096)
+# ASCII in byte-level vocabularies. After other bytes, models draw parts of characters.
+_PRINTABLE_IDS = range(33, 94)
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,15 @@ class Load:
 
 
 def prompt(tokens: int, seed: int = 0) -> list[int]:
-    return random.Random(seed).choices(range(256), k=tokens)
+    return random.Random(seed).choices(_PRINTABLE_IDS, k=tokens)
+
+
+def one_for_each(seen: Times, tokens: int) -> Times:
+    """A token without text is not streamed, so those are spread evenly among the rest."""
+    if not seen:
+        raise StartupError("The model drew no token with any text, so its steps cannot be timed.")
+    times: Times = np.interp(np.linspace(0, len(seen) - 1, tokens), range(len(seen)), seen).tolist()
+    return times
 
 
 def step_s(times: Times) -> float:

@@ -29,8 +29,10 @@ def stock_model(name: str, *, random_weights: bool = True) -> nn.Module:
 
 def measure(model: nn.Module, load: Load) -> dict[str, float]:
     alone = generate_step(mx.array(load.short_prompt()), model, max_tokens=load.new_tokens)
-    figures = {
-        "weights_s": _weights_read_bytes(model) / _copy_bandwidth(),
+    figures = {}
+    if mx.is_available(mx.gpu):  # on the CPU, MLX's copy is slower than a step's reads
+        figures["weights_s"] = _weights_read_bytes(model) / _copy_bandwidth()
+    figures |= {
         "loop_step_s": step_s([time.perf_counter() for _ in alone]),
         "step_s": step_s(_batch(model, [load.short_prompt()], load.new_tokens)[0]),
     }

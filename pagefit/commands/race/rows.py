@@ -84,7 +84,11 @@ def _table(ours: Figures, peer: Figures, load: Load) -> str:
         ratio = own / other if more_is_better else other / own
         return f"{name:44}{own:10.2f}{other:10.2f} {unit:9}{ratio:6.2f} x"
 
-    step_ms, floor_ms = 1e3 * ours["step_s"], 1e3 * peer["weights_s"]
+    step_ms, floor_ms = 1e3 * ours["step_s"], 1e3 * peer.get("weights_s", 0)
+    floor = floor_ms and (
+        f"A step takes {step_ms / floor_ms:.2f} x the {floor_ms:.2f} ms that reading the "
+        "weights takes at the bandwidth of a copy."
+    )
     peaks = format_size(int(ours["peak_bytes"])), format_size(int(peer["peak_bytes"]))
     mixed = f"{load.streams} mixed requests"
     return "\n".join(
@@ -96,8 +100,7 @@ def _table(ours: Figures, peer: Figures, load: Load) -> str:
             row(f"First token of {load.long_tokens:,}", ours["long_s"], peer["long_s"], "s"),
             "",
             f"The very first token came after {1e3 * ours['first_s']:.0f} ms.",
-            f"A step takes {step_ms / floor_ms:.2f} x the {floor_ms:.2f} ms that reading the "
-            "weights takes at the bandwidth of a copy.",
+            *([floor] if floor else []),
             f"The mix peaked at {peaks[0]}, and mlx-lm's at {peaks[1]}. Requests were set aside "
             f"{ours['set_aside']} times.",
             f"While the long prompt was read, 99% of other streams' tokens came within "
