@@ -134,15 +134,18 @@ def screenshot(is_small: bool) -> None:
     config = {"model_type": "qwen3_5", "text_config": text | (SMALL_TEXT if is_small else {})}
     config["vision_config"] = SMALL_ENCODER if is_small else QWEN_4B_ENCODER
     asked = [asking(editor(seed)) for seed in range(2 if is_small else 6)]
+    windows = [asking(editor(0).crop((0, 0, 1920 - 64 * n, 1080))) for n in range(1, len(asked))]
     flags = "--random-weights", "--max-context=4096", "--decode-concurrency=1", "--no-prefix-cache"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         predicted = plan(folder, *flags, "--images=1", "--context=128")
         with server(folder, *flags, f"--chat-template={TEMPLATE}", "--log-level=warning") as url:
             (_, tokens, first_s), *later = (chat(url, [each], 1) for each in asked)
+            resized_s = [chat(url, [each], 1)[2] for each in windows]
             peak_bytes = health(url)["peak_memory_bytes"]
     print(f"{tokens} tokens on {predicted['device']}. With loading the encoder: {first_s:.3f} s")
     print(f"First token, median of {len(later)} new images: {median(s for *_, s in later):.3f} s")
+    print(f"The same for images of new sizes, a little narrower: {median(resized_s):.3f} s")
     print(
         f"Peak since start-up: {peak_bytes / MIB:.0f} MiB. Predicted for the request: "
         f"{predicted['peak_bytes'] / MIB:.0f}; for the server: {predicted['most_bytes'] / MIB:.0f}"

@@ -15,9 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from benchmarks.client import decode_rate, first_token_s, server, token_times
-from benchmarks.geometry import GEOMETRIES
+from benchmarks.geometry import GEOMETRIES, cut_to
 from pagefit.backend.installation import has_cuda
 from pagefit.commands.serving_benchmark.load import prompt
 
@@ -29,8 +30,10 @@ STREAMS = {  # by model, the batches to time
     "qwen3-0.6b": [1],
 }
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.95}
-PROMPT_TOKENS, PEER_NEW_TOKENS = 128, 16
+PROMPT_TOKENS, PEER_NEW_TOKENS = 128, 32
 LONG = "long prompt, s"
+# The best run of the long prompt counts. mlx-lm starts no other once it has taken so many seconds.
+LONG_RUNS, PEER_LONG_S = 3, 10
 
 Figures = dict[str, float]
 
@@ -51,7 +54,7 @@ def measure(url: str, model: Path, streams: list[int], options: argparse.Namespa
         figures[f"{count} at once, ms"] = 1e3 * count / decode_rate(timed)
     if model.name not in STREAMS:
         return figures
-    long_s = [first_token_s(url, prompt(options.long_tokens, seed)) for seed in range(3)]
+    long_s = [first_token_s(url, prompt(options.long_tokens, seed)) for seed in range(LONG_RUNS)]
     return figures | {LONG: min(long_s), "longest wait, s": max(stall_s, long_s[0] - min(long_s))}
 
 
@@ -80,7 +83,7 @@ def ours(models: dict[Path, list[int]], options: argparse.Namespace) -> list[Fig
 def peers(
     models: dict[Path, list[int]], long_tokens: int, settings: dict[str, str]
 ) -> list[Figures]:
-    """Each process loads its model, and then waits for its turn."""
+    """Each process compiles and loads its model, and then waits for its turn."""
     with ExitStack() as stack:
         processes = []
         for model, streams in models.items():
@@ -106,10 +109,10 @@ def peer(folder: str, streams: list[int], long_tokens: int) -> None:
     from mlx_lm.generate import BatchGenerator, generate_step
     from mlx_lm.sample_utils import make_sampler
 
-    model = stock_model(folder)
     sampler = make_sampler(SAMPLING["temperature"], SAMPLING["top_p"], top_k=SAMPLING["top_k"])
+    has_long_prompt = Path(folder).name in STREAMS
 
-    def step_ms(count: int, tokens: int) -> float:
+    def step_ms(model: Any, count: int, tokens: int) -> float:
         """One stream takes mlx-lm's plain loop, which is its faster."""
         if count == 1:
             steps = generate_step(
@@ -126,21 +129,42 @@ def peer(folder: str, streams: list[int], long_tokens: int) -> None:
         generator.close()
         return 1e3 * count / decode_rate(list(times.values()))
 
-    def figures(tokens: int) -> Figures:
-        steps = {f"{count} at once, ms": step_ms(count, tokens) for count in streams}
-        if Path(folder).name not in STREAMS:
-            return steps
+    def steps(model: Any, tokens: int) -> Figures:
+        return {f"{count} at once, ms": step_ms(model, count, tokens) for count in streams}
+
+    def long_prompt_s(model: Any) -> float:
         started = time.perf_counter()
         next(generate_step(mx.array(prompt(long_tokens)), model, max_tokens=1))
-        return steps | {LONG: time.perf_counter() - started}
+        return time.perf_counter() - started
 
+    def limit_memory(share: float) -> None:
+        """MLX would fill the whole card with its cache, and the others' weights are on it."""
+        if free_bytes := mx.device_info().get("free_memory"):
+            mx.set_memory_limit(mx.get_active_memory() + int(free_bytes * share))
+
+    def compile_kernels() -> None:
+        """A few layers need the same kernels as all, and read a long prompt much sooner."""
+        with cut_to(folder, 4) as shorter:
+            model = stock_model(shorter)
+        limit_memory(1 / 8)
+        steps(model, 4)
+        long_prompt_s(model)
+
+    if has_long_prompt:
+        compile_kernels()
+        mx.clear_cache()
+    limit_memory(3 / 4)
+    model = stock_model(folder)
+    mx.clear_cache()
     print("ready", flush=True)
     sys.stdin.readline()
-    # MLX would fill the whole card with its cache, and the others' weights are on it.
-    if free_bytes := mx.device_info().get("free_memory"):
-        mx.set_memory_limit(mx.get_active_memory() + free_bytes * 3 // 4)
-    figures(4)  # to compile
-    print(json.dumps(figures(PEER_NEW_TOKENS)))
+    limit_memory(3 / 4)
+    steps(model, 4)
+    figures, long_s = steps(model, PEER_NEW_TOKENS), []
+    while has_long_prompt and len(long_s) < LONG_RUNS and sum(long_s) < PEER_LONG_S:
+        long_s.append(long_prompt_s(model))
+        figures[LONG] = min(long_s)
+    print(json.dumps(figures))
 
 
 def main() -> None:
