@@ -20,13 +20,20 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 import psutil
 from PIL import Image, ImageDraw
 
-from benchmarks.client import health, plan, post, server
+from benchmarks.client import plan, post, server
 from benchmarks.geometry import GEOMETRIES
+from pagefit.config.settings import Settings
 from pagefit.config.sizes import MIB
+from pagefit.core.request import Finished
+from pagefit.models.loading.loader import load_model
+from pagefit.server.openai.chat import read_chat
+from pagefit.server.opening import start_engine
+from tests.engine.driver import generate, greedy
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION, NEW_TOKENS = "What shapes and colours do you see?", 24
@@ -76,17 +83,16 @@ def chat(url: str, messages: list[Any], tokens: int) -> tuple[str, int, float]:
 
 
 def same() -> None:
-    import mlx.core as mx
     from huggingface_hub import snapshot_download
     from mlx_vlm.models.cache import make_prompt_cache
-    from mlx_vlm.utils import load_model
+    from mlx_vlm.utils import load_model as load_oracle
     from transformers import AutoTokenizer, Idefics3ImageProcessorPil, Idefics3Processor
 
     pictures = [drawn(*size, seed) for seed, size in enumerate([(900, 200), (640, 300)])]
     with server(SMOLVLM, "--log-level=warning") as url:
         ours = [chat(url, [asking(picture)], NEW_TOKENS)[:2] for picture in pictures]
     folder = Path(snapshot_download(SMOLVLM, local_files_only=True, allow_patterns="*.json"))
-    model, tokenizer = load_model(folder), AutoTokenizer.from_pretrained(folder)
+    model, tokenizer = load_oracle(folder), AutoTokenizer.from_pretrained(folder)
     model.set_dtype(mx.float32)
     processor = Idefics3Processor(Idefics3ImageProcessorPil.from_pretrained(folder), tokenizer, 64)
     turn = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
@@ -142,14 +148,24 @@ def screenshot(is_small: bool) -> None:
         with server(folder, *flags, f"--chat-template={TEMPLATE}", "--log-level=warning") as url:
             (_, tokens, first_s), *later = (chat(url, [each], 1) for each in asked)
             resized_s = [chat(url, [each], 1)[2] for each in windows]
-            peak_bytes = health(url)["peak_memory_bytes"]
+        peak_bytes = peak_of(folder, asked[0])
     print(f"{tokens} tokens on {predicted['device']}. With loading the encoder: {first_s:.3f} s")
     print(f"First token, median of {len(later)} new images: {median(s for *_, s in later):.3f} s")
     print(f"The same for images of new sizes, a little narrower: {median(resized_s):.3f} s")
-    print(
-        f"Peak since start-up: {peak_bytes / MIB:.0f} MiB. Predicted for the request: "
-        f"{predicted['peak_bytes'] / MIB:.0f}; for the server: {predicted['most_bytes'] / MIB:.0f}"
-    )
+    print(f"Peak: {peak_bytes / MIB:.0f} MiB. Predicted: {predicted['peak_bytes'] / MIB:.0f}")
+
+
+def peak_of(folder: str, message: dict[str, Any]) -> int:
+    """MLX's peak during a first request. A server's own figure includes drawing the weights."""
+    limits = {"max_context": 4096, "decode_concurrency": 1, "prefix_cache": False}
+    settings = Settings(model=folder, random_weights=True, chat_template=TEMPLATE, **limits)
+    engine, catalog = start_engine(settings, load_model)
+    job, _ = read_chat({"messages": [message]}, catalog.for_chat(None).served())
+    mx.reset_peak_memory()
+    replies = generate(engine, greedy(job.prompts[0], 1, images=job.images))
+    engine.stop()
+    assert replies.endings == [Finished("length")], replies.endings
+    return mx.get_peak_memory()
 
 
 def main() -> None:

@@ -43,12 +43,11 @@ def prompts(count: int) -> list[list[int]]:
 
 
 def measure(url: str, model: Path, streams: list[int], options: argparse.Namespace) -> Figures:
-    """The first run at each size shows whether anything stalls, and the second is timed."""
+    """The first run at each size has the pauses in which pools grow, and the second is timed."""
     figures, stall_s = {}, 0.0
     for count in streams:
         first, timed = (
-            token_times(url, prompts(count), tokens, **SAMPLING)
-            for tokens in (options.new_tokens // 4, options.new_tokens)
+            token_times(url, prompts(count), options.new_tokens, **SAMPLING) for _ in range(2)
         )
         stall_s = max(stall_s, *(b - a for times in first for a, b in pairwise([0, *times])))
         figures[f"{count} at once, ms"] = 1e3 * count / decode_rate(timed)

@@ -3,11 +3,10 @@
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Container, Generator, Iterator
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
-from typing import TypeVar
 
 import mlx.core as mx
 
@@ -16,7 +15,7 @@ from pagefit.core.activity import doing
 from pagefit.core.executor import StepRunner
 from pagefit.core.images import InputImage, Rows
 from pagefit.core.target import Gpu, Target
-from pagefit.device.pacing import evaluate_now
+from pagefit.device.pacing import Pacer, evaluate_now
 from pagefit.engine.loop import describe_fault
 from pagefit.layers.decoder import Geometry
 from pagefit.memory.capacity import Capacity, lone_tokens, step_tokens
@@ -32,7 +31,8 @@ from pagefit.worker.runner import Runner
 _TURN_S = 0.05  # the encoder stops at the first block's end after this long, and a step runs
 _KEPT_IMAGES = 4  # the rows of so many of the largest images are kept, or of more small ones
 
-T = TypeVar("T")
+_Work = Iterator[mx.array | None]
+"""Yields each weight and each block's output, and None while it waits for the pixels."""
 
 log = logging.getLogger(__name__)
 
@@ -85,10 +85,11 @@ class ImageTier:
         self._target, self._keep_alive = target, keep_alive
         most = most_image_tokens(runner.model.geometry, target.gpu, options)
         self._most_kept_bytes = _KEPT_IMAGES * vision.rows_bytes(vision.encoder.largest(most)[0])
+        self._ahead_bytes = vision.ahead_bytes(most, target)
         self._queue: list[bytes] = []  # images to encode, in the order in which they were reached
         self._rows: OrderedDict[bytes, Rows] = OrderedDict()  # least recently used first
         self._tower: Tower | None = None
-        self._job: tuple[bytes, Iterator[bool]] | None = None  # an image's digest, and its work
+        self._job: tuple[bytes, _Work] | None = None  # an image's digest, and its work
         self._decoder = ThreadPoolExecutor(1, "image")
         self.encoded_images = 0
 
@@ -171,17 +172,22 @@ class ImageTier:
     def _work(self, wanted: dict[bytes, list[Sequence]]) -> None:
         assert self._job
         (digest, job), until_s = self._job, time.monotonic() + _TURN_S
+        ahead_bytes = self._ahead_bytes
+        pacer = Pacer(mx.get_active_memory() + ahead_bytes, runs_ahead=bool(ahead_bytes))
         try:
-            for can_go_on in job:
-                if not can_go_on or time.monotonic() > until_s:
+            for output in job:
+                if output is not None:
+                    pacer.launch(output)
+                    pacer.make_room(0)
+                if output is None or time.monotonic() > until_s:
+                    mx.synchronize()  # a fault on the device must end only this image's requests
                     return
         except Exception as error:
             log.exception("An image could not be encoded")
             self._scheduler.fail(wanted[digest], describe_fault(error))
         self._job = None
 
-    def _encode(self, image: InputImage, stale: list[bytes]) -> Iterator[bool]:
-        """Yields True between two blocks, and False while it waits for the pixels."""
+    def _encode(self, image: InputImage, stale: list[bytes]) -> _Work:
         for digest in stale:
             del self._rows[digest]
         pixels = self._decoder.submit(image.pixels)
@@ -190,25 +196,14 @@ class ImageTier:
                 self._runner.arena.lease("encoder", self._scheduler.capacity.encoder_bytes)
                 reading = self._vision.read(self._runner.model.dtype, self._target)
                 with doing("Loading the image encoder"):
-                    self._tower = yield from _evaluating(reading)
+                    self._tower = yield from reading
             while not pixels.done():
-                yield False
+                yield None
         finally:
             pixels.cancel()
         began_s, work = time.monotonic(), self._vision.encoder.encode(self._tower, pixels.result())
         with doing(f"Encoding an image of {image.tokens:,} tokens"):
-            rows = yield from _evaluating(work)
+            rows = yield from work
         self._rows[image.digest] = evaluate_now(rows.astype(mx.float32))
         self.encoded_images += 1
         log.debug("Encoded %d image tokens in %.3f s.", image.tokens, time.monotonic() - began_s)
-
-
-def _evaluating(work: Generator[mx.array, None, T]) -> Generator[bool, None, T]:
-    """Evaluate each array that `work` yields, and return its result."""
-    while True:
-        try:
-            evaluate_now(next(work))
-        except StopIteration as finished:
-            result: T = finished.value
-            return result
-        yield True

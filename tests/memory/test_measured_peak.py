@@ -91,6 +91,7 @@ def block_peaks(folder, monkeypatch):
     # The short last chunk takes the decode route. A GPU's steps after it are compiled as a whole.
     chunk = 998 if REAL_GPU else 128
     with running_engine(folder, dtype=DTYPE, prefix_cache=False, prefill_step_size=chunk) as engine:
+        engine._runner.replayer = None  # on CUDA, which would take that chunk as a whole too
         monkeypatch.setattr(_LayerContext, "begin_block", begin_block)
         monkeypatch.setattr(Step, "run_layer", measure_layer)
         for route in ROUTES if REAL_GPU else ROUTES[:2]:
@@ -109,7 +110,12 @@ def overruns(peaks):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_block_allocates_at_most_its_own_prediction(tmp_path, monkeypatch, family, weights):
     sizes = WIDE_BLOCKS | FORMATS[weights]
-    if family == "qwen2":  # mlx-lm gives it heads that add up to the hidden size
+    if family in (
+        "qwen2",
+        "lfm2",
+        "lfm2_moe",
+        "phi3",
+    ):  # mlx-lm gives them heads that add up to the hidden size
         sizes |= {"num_attention_heads": sizes["hidden_size"] // 64, "num_key_value_heads": 1}
     folder = write_checkpoint(tmp_path, family, stored_as=mx.bfloat16, **sizes)
     assert overruns(block_peaks(folder, monkeypatch)) == []

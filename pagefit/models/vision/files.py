@@ -63,7 +63,17 @@ class Vision:
         pixels = _PIXEL_ARRAYS * patches * 3 * encoder.patch**2 * FLOAT_BYTES
         encoding = max(encoder.sizes.scratch_bytes(patches, target), 2 * pixels)
         reading = _READING_ARRAYS * max(map(math.prod, encoder.shapes().values())) * FLOAT_BYTES
-        return max(encoding + 3 * self.rows_bytes(tokens), reading) + SMALL_ARRAYS_BYTES
+        beside = self.ahead_bytes(most_tokens, target) + SMALL_ARRAYS_BYTES
+        return max(encoding + 3 * self.rows_bytes(tokens), reading) + beside
+
+    def ahead_bytes(self, most_tokens: int, target: Target) -> int:
+        """The part of the scratch that earlier blocks may still hold when the next is launched.
+
+        On CUDA the host takes as long to launch a block as the card takes to run it, so the two
+        must overlap. A block there takes under half of its estimate.
+        """
+        patches = self.encoder.largest(most_tokens)[1]
+        return self.encoder.sizes.scratch_bytes(patches, target) // 2 * (target.gpu == "cuda")
 
     def read(self, dtype: mx.Dtype, target: Target) -> Generator[mx.array, None, Tower]:
         """Yields each weight, which the caller evaluates."""

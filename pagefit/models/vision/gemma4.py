@@ -9,8 +9,7 @@ from pagefit.core.images import Pixels, Scaling, Size
 from pagefit.errors import StartupError
 from pagefit.models.loading.values import Config, count, number, require, section, size
 from pagefit.models.vision.encoder import BICUBIC, Encoder, Encoding, Shapes, Tokenize
-from pagefit.models.vision.tower import Sizes, Tower, patches_of
-from pagefit.ops.rope import turned
+from pagefit.models.vision.tower import Rotation, Sizes, Tower, patches_of
 
 _PATCHES, _POSITIONS = "patch_embedder.input_proj", "patch_embedder.position_embedding_table"
 _PROJECTION = "embedding_projection"
@@ -86,9 +85,9 @@ class Gemma4(Encoder):
         pairs = self.sizes.head_dim // 4
         radians = self._rope_base ** -(np.arange(pairs, dtype=np.float32) / pairs)
         across = np.indices((rows, columns), np.float32)[::-1].reshape(2, -1).T
-        turns = tower.turns(across[:, :, None] * radians)
+        rotate = tower.rotation(across[:, :, None] * radians)
         for at in (f"encoder.layers.{index}" for index in range(self.sizes.layers)):
-            yield (x := x + self._attention(tower, at, x, turns))
+            yield (x := x + self._attention(tower, at, x, rotate))
             yield (x := x + self._mlp(tower, at, x))
         # In float32, since the scaled means can overflow float16.
         blocks = patches_of(x.astype(mx.float32).reshape(rows, columns, -1), self._pool)
@@ -97,17 +96,15 @@ class Gemma4(Encoder):
             x = (x - tower.weights["std_bias"]) * tower.weights["std_scale"]
         return tower.linear(_PROJECTION, self._norm(tower, None, x).astype(tower.dtype))
 
-    def _attention(
-        self, tower: Tower, at: str, x: mx.array, turns: tuple[mx.array, mx.array]
-    ) -> mx.array:
+    def _attention(self, tower: Tower, at: str, x: mx.array, rotate: Rotation) -> mx.array:
         x, shape = self._norm(tower, f"{at}.input_layernorm", x), (len(x), self.sizes.heads, -1)
 
         def by_head(name: str) -> mx.array:
             y = self._linear(tower, f"{at}.self_attn.{name}_proj", x).reshape(shape)
             if name == "v":
                 return self._norm(tower, None, y)
-            halves = self._norm(tower, f"{at}.self_attn.{name}_norm", y).reshape(*shape[:2], 2, -1)
-            return turned(halves, *turns).reshape(shape)
+            y = self._norm(tower, f"{at}.self_attn.{name}_norm", y)
+            return rotate(y.reshape(*shape[:2], 2, 2, -1)).reshape(shape)
 
         mixed = tower.attend(by_head("q"), by_head("k"), by_head("v"), 1.0)
         y = self._linear(tower, f"{at}.self_attn.o_proj", mixed)

@@ -3,7 +3,6 @@
 import math
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from pagefit.core.images import Pixels, Scaling, Size
@@ -19,8 +18,7 @@ from pagefit.models.vision.encoder import (
     affine,
     channels_last,
 )
-from pagefit.models.vision.tower import Sizes, Tower, patches_of
-from pagefit.ops.rope import turned
+from pagefit.models.vision.tower import Rotation, Sizes, Tower, exact_gelu, patches_of
 
 _EPSILON, _ROPE_BASE = 1e-6, 10_000.0
 _TOKEN_IDS = {
@@ -107,12 +105,12 @@ class Qwen35(Encoder):
         places = places.transpose(1, 3, 2, 4, 0).reshape(-1, 2, 1).astype(np.float32)
         pairs = self.sizes.head_dim // 4  # for the row, and as many for the column
         radians = _ROPE_BASE ** -(np.arange(pairs, dtype=np.float32) / pairs)
-        turns = tower.turns((places * radians).reshape(len(x), -1))
+        rotate = tower.rotation((places * radians).reshape(len(x), -1))
         for at in (f"blocks.{index}" for index in range(self.sizes.layers)):
-            yield (x := x + self._attention(tower, at, x, turns))
+            yield (x := x + self._attention(tower, at, x, rotate))
             yield (x := x + self._mlp(tower, at, x))
         x = tower.layer_norm("merger.norm", x, _EPSILON).reshape(len(x) // merge**2, -1)
-        return tower.linear("merger.linear_fc2", nn.gelu(tower.linear("merger.linear_fc1", x)))
+        return tower.linear("merger.linear_fc2", exact_gelu(tower.linear("merger.linear_fc1", x)))
 
     def _positions(self, tower: Tower, rows: int, columns: int) -> mx.array:
         """The learnt table, resized bilinearly with its corners aligned."""
@@ -121,10 +119,9 @@ class Qwen35(Encoder):
 
         def resized(x: mx.array, count: int) -> mx.array:
             """Along the first axis, which then becomes the second."""
-            at = np.linspace(0, side - 1, count, dtype=np.float32)
-            below = at.astype(np.int32)
-            above, share = np.minimum(below + 1, side - 1), mx.array(at % 1)[:, None, None]
-            return (x[mx.array(below)] * (1 - share) + x[mx.array(above)] * share).swapaxes(0, 1)
+            distances = np.linspace(0, side - 1, count)[:, None] - np.arange(side)
+            shares = mx.array(np.maximum(1 - abs(distances), 0), mx.float32)
+            return (shares @ x.flatten(1)).reshape(count, *x.shape[1:]).swapaxes(0, 1)
 
         # The shorter side first, so that nothing between is much larger than the result.
         if rows <= columns:
@@ -132,13 +129,12 @@ class Qwen35(Encoder):
         whole = resized(resized(table.swapaxes(0, 1), columns), rows)
         return whole.swapaxes(0, 1).astype(tower.dtype)
 
-    def _attention(
-        self, tower: Tower, at: str, x: mx.array, turns: tuple[mx.array, mx.array]
-    ) -> mx.array:
+    def _attention(self, tower: Tower, at: str, x: mx.array, rotate: Rotation) -> mx.array:
+        heads, size = self.sizes.heads, self.sizes.head_dim
         qkv = tower.linear(f"{at}.attn.qkv", tower.layer_norm(f"{at}.norm1", x, _EPSILON))
-        q, k, v = qkv.reshape(len(x), 3, self.sizes.heads, -1).swapaxes(0, 1)
-        mixed = tower.attend(turned(q, *turns), turned(k, *turns), v, self.sizes.head_dim**-0.5)
-        return tower.linear(f"{at}.attn.proj", mixed)
+        qk, v = mx.split(qkv.reshape(len(x), -1, 2, size // 2), [2 * heads], axis=1)
+        q, k = mx.split(rotate(qk).flatten(2), 2, axis=1)
+        return tower.linear(f"{at}.attn.proj", tower.attend(q, k, v.flatten(2), size**-0.5))
 
     def _mlp(self, tower: Tower, at: str, x: mx.array) -> mx.array:
         x = tower.linear(f"{at}.mlp.linear_fc1", tower.layer_norm(f"{at}.norm2", x, _EPSILON))

@@ -1,6 +1,6 @@
 """The arithmetic of a vision transformer, in MLX operations, and the most that it allocates."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -12,6 +12,9 @@ from pagefit.config.sizes import MIB
 from pagefit.core.target import Target
 from pagefit.device.pacing import evaluate_now
 from pagefit.ops.cpu import checks, encoder, rows
+from pagefit.ops.cuda import rows as cuda_rows
+from pagefit.ops.cuda.checks import check_rows
+from pagefit.ops.cuda.matmul import activation_constants
 
 # Where attention is composed of MLX operations, it takes as many queries at a time as have scores
 # of this size. The scores exist before and after the softmax, and the scaled queries beside them.
@@ -19,6 +22,8 @@ _SCORES_BYTES, _SCORE_ARRAYS = 16 * MIB, 3
 # MLX frees an intermediate array only after a whole batch of work, so all of a block's count.
 _ATTENTION_ARRAYS, _MLP_HIDDEN_ARRAYS, _MLP_INNER_ARRAYS = 32, 8, 7
 _LIBRARY_BYTES = 32 * MIB  # a matmul's or cuDNN's own workspace
+
+Rotation = Callable[[mx.array], mx.array]
 
 
 class Sizes(NamedTuple):
@@ -43,6 +48,8 @@ class Tower:
     def __init__(self, weights: Mapping[str, mx.array], dtype: mx.Dtype, target: Target) -> None:
         self.weights, self.dtype, self._target = weights, dtype, target
         self._is_native = not (target.gpu or checks.checked_obstacle(dtype))
+        suits_cuda = target.gpu == "cuda" and dtype.size == 2
+        self._has_cuda_rows = suits_cuda and not check_rows(dtype).failure
 
     def array(self, values: np.ndarray) -> mx.array:
         return mx.array(values.astype(np.float32, copy=False)).astype(self.dtype)
@@ -56,14 +63,23 @@ class Tower:
         return mx.fast.layer_norm(x, weight, bias, epsilon)
 
     def gelu(self, x: mx.array) -> mx.array:
-        """The tanh approximation."""
+        """The tanh approximation. MLX's own would make the first image wait for a compiler."""
+        if self._has_cuda_rows:
+            operands = cuda_rows.Operation.ACTIVATE, x.reshape(1, -1), mx.ones((1, 1), x.dtype)
+            flat: mx.array = cuda_rows.elementwise(
+                *operands, constants=activation_constants("gelu")
+            )
+            return flat.reshape(x.shape)
         ones = mx.ones((len(x), 1))
         y: mx.array = rows.activate(x, ones, "gelu") if self._is_native else nn.gelu_approx(x)
         return y
 
-    def turns(self, angles: np.ndarray) -> tuple[mx.array, mx.array]:
-        """The cosines and sines that `rotate` takes, for angles that are by patch."""
-        return self.array(np.cos(angles)[:, None]), self.array(np.sin(angles)[:, None])
+    def rotation(self, angles: np.ndarray) -> Rotation:
+        """RoPE for `[patches, heads, ..., 2, pairs]`, by angles of `[patches, ..., pairs]`."""
+        by_half = angles[:, None, ..., None, :]
+        cosines, sines = self.array(np.cos(by_half)), self.array(np.sin(by_half))
+        signed = mx.concatenate([-sines, sines], axis=-2)
+        return lambda halves: halves * cosines + halves[..., ::-1, :] * signed
 
     def attend(self, q: mx.array, k: mx.array, v: mx.array, scale: float) -> mx.array:
         """Every patch attends to all. `[patches, heads, size]` becomes `[patches, width]`."""
@@ -80,6 +96,11 @@ class Tower:
             each = (mx.fast.scaled_dot_product_attention(own, k, v, scale=scale) for own in tiles)
             whole = mx.concatenate(list(map(evaluate_now, each)), axis=2)
         return whole[0].swapaxes(0, 1).reshape(patches, -1)
+
+
+def exact_gelu(x: mx.array) -> mx.array:
+    """In plain operations, which need no compiler."""
+    return x * (1 + mx.erf(x * 0.5**0.5)) * 0.5
 
 
 def patches_of(pixels: mx.array, side: int, block: int = 1) -> mx.array:
