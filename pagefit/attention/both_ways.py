@@ -63,7 +63,8 @@ class BothWaysAttention:
                     v[None],
                     scale=scale,
                     mask=behind < scoring.window,
-                )[0]
+                )
+                .squeeze(0)
                 .swapaxes(0, 1)
                 .astype(q.dtype)
             )

@@ -40,4 +40,4 @@ def _attend(q: mx.array, kv: PagedKV, span: Span, scoring: Scoring, force_fused:
         sinks=scoring.sinks,
         force_fused=force_fused,
     )
-    return output[0].swapaxes(0, 1)
+    return output.squeeze(0).swapaxes(0, 1)

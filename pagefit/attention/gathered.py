@@ -52,4 +52,4 @@ def _attend(q: mx.array, kv: PagedKV, span: Span, scoring: Scoring) -> mx.array:
         window_size=scoring.window or -1,
         sinks=None if scoring.sinks is None else scoring.sinks.astype(mx.float32),
     )
-    return output[0].swapaxes(0, 1).astype(q.dtype)
+    return output.squeeze(0).swapaxes(0, 1).astype(q.dtype)

@@ -17,7 +17,7 @@ from pagefit import device
 T = TypeVar("T")
 
 # Work is launched in parts, so that the device is busy with one while the host builds the next.
-_PART_BYTES, _PARTS_AHEAD = 256 << 20, 8
+_PART_BYTES, _PARTS_AHEAD = 256 << 20, 4
 
 _BUFFER_LIMIT, _NO_LIMIT_MB = "MLX_MAX_MB_PER_BUFFER", 1_000_000
 

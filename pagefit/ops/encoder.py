@@ -93,7 +93,7 @@ class PortableLayers:
                 if is_long:  # or the scores of all its tiles could exist at once
                     mx.eval(parts[-1])
                     mx.synchronize()
-        return mx.concatenate(parts, axis=2)[0].transpose(1, 0, 2).reshape(len(qkv), -1)
+        return mx.concatenate(parts, axis=2).squeeze(0).transpose(1, 0, 2).reshape(len(qkv), -1)
 
 
 def _linear(layer: Affine, x: mx.array) -> mx.array:

@@ -95,7 +95,7 @@ class Tower:
             tiles = (q[:, :, first : first + at_once] for first in range(0, patches, at_once))
             each = (mx.fast.scaled_dot_product_attention(own, k, v, scale=scale) for own in tiles)
             whole = mx.concatenate(list(map(evaluate_now, each)), axis=2)
-        return whole[0].swapaxes(0, 1).reshape(patches, -1)
+        return whole.squeeze(0).swapaxes(0, 1).reshape(patches, -1)
 
 
 def exact_gelu(x: mx.array) -> mx.array:
