@@ -4,6 +4,7 @@ import json
 import threading
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
 import mlx.core as mx
 import numpy as np
@@ -138,6 +139,18 @@ def test_requests_take_turns_at_the_encoder_and_one_that_leaves_gives_up_its_tur
         both.wait(both.ended)
         assert decoded == ["gone", "many", "one", "many", "many"]
         assert encoded_images(engine) == 4
+
+
+@pytest.mark.parametrize(("letters", "steps"), [(40, 1), (300, 2)])
+def test_only_a_long_text_is_read_while_the_image_behind_it_is_encoded(
+    model, letters, steps, monkeypatch
+):
+    monkeypatch.setattr("pagefit.engine.images._TURN_S", 0)
+    with running_engine(model, prefix_cache=False, prefill_step_size=512) as engine:
+        launch = Mock(wraps=engine._runner.launch)
+        monkeypatch.setattr(engine._runner, "launch", launch)
+        generate(engine, request(model, ["x" * letters, (1, 40, 40), "?"], 1))
+    assert launch.call_count == steps
 
 
 def test_a_stream_goes_on_while_an_image_is_encoded(model, monkeypatch):
