@@ -26,6 +26,8 @@ __all__ = [
     "token_times",
 ]
 
+_open = build_opener(ProxyHandler({})).open  # making one loads certificates, which takes 20 ms
+
 
 def plan(model: str, *flags: str) -> dict[str, Any]:
     command = [sys.executable, "-m", "pagefit", "plan", model, "--json", *flags]
@@ -33,7 +35,7 @@ def plan(model: str, *flags: str) -> dict[str, Any]:
 
 
 def post(url: str, fields: dict[str, Any]) -> Any:
-    with build_opener(ProxyHandler({})).open(url, json.dumps(fields).encode()) as reply:
+    with _open(url, json.dumps(fields).encode()) as reply:
         return json.load(reply)
 
 
