@@ -26,7 +26,7 @@ __all__ = [
     "token_times",
 ]
 
-_open = build_opener(ProxyHandler({})).open  # making one loads certificates, which takes 20 ms
+_open = build_opener(ProxyHandler({})).open  # from Python 3.12, making one loads certificates
 
 
 def plan(model: str, *flags: str) -> dict[str, Any]:

@@ -13,6 +13,9 @@ from pagefit.memory.policy import Policy
 from pagefit.scheduler.prefix_cache import NoCache
 from pagefit.scheduler.sequence import Chunk, Sequence
 
+# On a GPU, a step of fewer tokens takes about as long as one of so many.
+_LEAST_TOKENS_BEFORE_IMAGE = 256
+
 Shares = Mapping[Sequence, int]
 """How many tokens each sequence computes in a step."""
 
@@ -22,6 +25,13 @@ Fits = Callable[[Shares], bool]
 It is asked only about steps with several prompt chunks or with guesses. The workspace is sized so
 that one prompt chunk always fits, together with a token for each decoding sequence.
 """
+
+
+def _is_just_before_image(sequence: Sequence) -> bool:
+    """Whether its next image is being encoded, and the text before that is not worth a step."""
+    if not (image := sequence.next_image) or image.digest in sequence.image_rows:
+        return False
+    return image.position - sequence.computed < _LEAST_TOKENS_BEFORE_IMAGE
 
 
 def fits_workspace(policy: Policy, capacity: Capacity, shares: Shares) -> bool:
@@ -48,6 +58,8 @@ class Divider:
 
     def divide_with_images(self, wanted: Shares) -> Shares:
         """`divide`, but no chunk enters an image that has no rows, or splits one that is whole."""
+        if len(wanted) == 1 and _is_just_before_image(*wanted):  # others might need its prefix
+            return {}
         wanted = {sequence: sequence.readable(count) for sequence, count in wanted.items()}
         for sequence, count in wanted.items():
             if count and sequence.whole_tokens:  # it may need all of a step, so it gets its own

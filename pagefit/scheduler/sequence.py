@@ -21,9 +21,6 @@ from pagefit.core.span import Route, Span, chunk_route
 from pagefit.memory.policy import Plan
 from pagefit.scheduler.pages import PageTable
 
-# On a GPU a step of fewer tokens takes about as long as one of so many.
-_LEAST_TOKENS_BEFORE_IMAGE = 256
-
 
 class Sequence(Transcript):
     """One request as the scheduler tracks it."""
@@ -92,15 +89,10 @@ class Sequence(Transcript):
         return next((image for image in self.images if image.end > self.computed), None)
 
     def readable(self, count: int) -> int:
-        """How many of its next `count` tokens come before any image that is yet to be encoded.
-
-        A short text before its next image waits, to be read in one step with that image.
-        """
+        """How many of its next `count` tokens come before any image that is yet to be encoded."""
         for image in self.images:
             if image.end > self.computed and image.digest not in self.image_rows:
-                before = max(image.position - self.computed, 0)
-                waits = image is self.next_image and before < _LEAST_TOKENS_BEFORE_IMAGE
-                return 0 if waits else min(count, before)
+                return min(count, max(image.position - self.computed, 0))
         return count
 
     @property

@@ -153,6 +153,18 @@ def test_only_a_long_text_is_read_while_the_image_behind_it_is_encoded(
     assert launch.call_count == steps
 
 
+def test_a_text_request_does_not_wait_for_the_image_of_one_that_shares_its_prefix(model):
+    gate, seeing = threading.Event(), request(model, ["s" * 150, (1, 40, 40), "?"], 1)
+    (image,) = seeing.images
+    held = replace(image, pixels=lambda: gate.wait(60) and image.pixels())
+    with running_engine(model) as engine:
+        first = Replies(engine, [replace(seeing, images=(held,))])
+        wait_until(lambda: engine.stats().running)
+        text = generate(engine, request(model, ["s" * 150 + " Hello"], 1))
+        assert text.ticket.cached_tokens(0) and not first.ended()
+        gate.set()
+
+
 def test_a_stream_goes_on_while_an_image_is_encoded(model, monkeypatch):
     monkeypatch.setattr("pagefit.engine.images._TURN_S", 0)
     counts, attend = [], Tower.attend
