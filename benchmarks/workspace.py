@@ -71,7 +71,10 @@ def whole_requests(folder: str, tokens: int, chosen: list[str]) -> None:
         folder, 6
     ) as scratch:  # enough for every kind of layer, and for one to follow another
         load = partial(load_model, open_config(scratch), random_weights=True)
-        engine = Engine(load, EngineOptions(max_context=tokens, prefix_cache=False))
+        # Pools that grew during the request would count as its workspace.
+        engine = Engine(
+            load, EngineOptions(max_context=tokens, prefix_cache=False, preallocate=True)
+        )
         engine.start()
     for route in chosen:
         # With an allowance of its own, a request is paced to its plan and not to the whole reserve.
