@@ -114,7 +114,7 @@ class Queue:
         self.launches.clear()
 
 
-@pytest.mark.parametrize(("room_blocks", "deepest"), [(3, 2), (100, 8)])
+@pytest.mark.parametrize(("room_blocks", "deepest"), [(3, 2), (100, 4)])
 def test_the_pacer_neither_drains_the_device_nor_runs_far_ahead(monkeypatch, room_blocks, deepest):
     monkeypatch.setattr(pacing, "mx", queue := Queue())
     block_bytes = 300 << 20
