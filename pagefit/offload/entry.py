@@ -30,8 +30,9 @@ _MOST_HEADER_BYTES = 1 << 24
 # Large enough that reader threads seldom contend for the GIL, and small enough that checking part
 # of a file reads little else.
 _BLOCK_BYTES = 1 << 20
-# File systems keep coarse times, so a change this soon after another might not show.
-_SETTLED_NS = 2 * 10**9
+# A change this soon after another might leave a file's time as it is. Most file systems follow the
+# kernel's tick, but some keep whole seconds, or only even ones.
+_SETTLED_NS, _COARSELY_SETTLED_NS = 10**8, 2 * 10**9
 
 
 class Damaged(OSError):
@@ -63,6 +64,10 @@ class Run:
     digests: tuple[bytes, ...]  # each page's prefix hash, over all tokens up to its end
 
 
+Version = tuple[int, int]
+"""A file's inode and change time."""
+
+
 @dataclass(frozen=True, eq=False)
 class Entry:
     """One spill file, which holds a run of pages lane after lane."""
@@ -73,8 +78,8 @@ class Entry:
     checksum: str
     # By lane, the checksum of each block. Empty until the data has been written or verified.
     block_sums: list["array[int]"] = field(default_factory=list, repr=False)
-    # By a block's offset, the file's inode and change time when the block last proved right.
-    checked: dict[int, tuple[int, int]] = field(default_factory=dict, repr=False)
+    # By a block's offset, the version of the file in which it last proved right.
+    checked: dict[int, Version] = field(default_factory=dict, repr=False)
 
     def page_bytes(self, lane: int) -> int:
         return (self.lane_starts[lane + 1] - self.lane_starts[lane]) // len(self.run.digests)
@@ -93,12 +98,11 @@ class Entry:
         with _opened(self.path) as file:
             began_ns = time.time_ns()
             _fill(file, target, start)
-            status = os.fstat(file)  # afterwards, since a write sets the time before the data
-            version = status.st_ino, status.st_ctime_ns
+            version = _version_since(file, began_ns)
             for (low, high), expected in zip(blocks, self.block_sums[lane][skipped:], strict=True):
                 if low >= end:
                     break
-                if self.checked.get(low) == version:
+                if version and self.checked.get(low) == version:
                     continue
                 wanted = target[max(low - start, 0) : high - start]
                 # The first and the last block may reach beyond the pages that are asked for.
@@ -106,11 +110,11 @@ class Entry:
                 after = os.pread(file, high - end, end) if high > end else b""
                 if _block_sum(before, wanted, after) != expected:
                     raise Damaged("a file has changed since it was written")
-                if status.st_ctime_ns + _SETTLED_NS < began_ns:
+                if version:
                     self.checked[low] = version
 
     def verify(self) -> None:
-        """Read all the data, and raise `Damaged` if its checksum is wrong."""
+        """Read and hash all the data, trusted or not, and raise `Damaged` if any is wrong."""
         buffer = memoryview(bytearray(_BLOCK_BYTES))
         with _opened(self.path) as file:
 
@@ -118,10 +122,21 @@ class Entry:
                 _fill(file, buffer[: high - low], low)
                 return buffer[: high - low]
 
-            checksum, block_sums = _checksums(self.run, self.lane_starts, block)
-        if checksum != self.checksum:
+            began_ns = time.time_ns()
+            if self.block_sums:  # they vouch for every byte, so one hash is enough
+                block_sums = _block_sums(self.lane_starts, block)
+                is_sound = block_sums == self.block_sums
+            else:
+                checksum, block_sums = _checksums(self.run, self.lane_starts, block)
+                is_sound = checksum == self.checksum
+            version = _version_since(file, began_ns)
+        if not is_sound:
+            self.checked.clear()
             raise Damaged("its checksum is wrong")
         self.block_sums[:] = block_sums
+        if version:
+            for lane in pairwise(self.lane_starts):
+                self.checked.update({low: version for low, _ in _blocks(*lane)})
 
 
 Place = tuple[Entry, int]
@@ -206,13 +221,23 @@ def _checksums(
     run: Run, lane_starts: Sequence[int], block: Callable[[int, int], memoryview]
 ) -> tuple[str, list["array[int]"]]:
     """The checksum of a whole file, and those of its blocks. `block` gives a range of its bytes."""
-    whole, block_sums = xxhash.xxh3_128(b"".join(run.digests)), []
-    for lane in pairwise(lane_starts):
-        block_sums.append(array("Q"))
-        for low, high in _blocks(*lane):
-            whole.update(data := block(low, high))
-            block_sums[-1].append(_block_sum(data))
+    whole = xxhash.xxh3_128(b"".join(run.digests))
+
+    def hashed(low: int, high: int) -> memoryview:
+        whole.update(data := block(low, high))
+        return data
+
+    block_sums = _block_sums(lane_starts, hashed)
     return whole.hexdigest(), block_sums
+
+
+def _block_sums(
+    lane_starts: Sequence[int], block: Callable[[int, int], memoryview]
+) -> list["array[int]"]:
+    return [
+        array("Q", (_block_sum(block(*bounds)) for bounds in _blocks(*lane)))
+        for lane in pairwise(lane_starts)
+    ]
 
 
 def _blocks(start: int, end: int) -> Iterator[tuple[int, int]]:
@@ -224,6 +249,16 @@ def _block_sum(*parts: bytes | memoryview) -> int:
     for part in filter(len, parts):
         digest.update(part)  # which lets other threads run, unlike the one-shot functions
     return digest.intdigest()
+
+
+def _version_since(file: int, began_ns: int) -> Version | None:
+    """The version that a read begun at `began_ns` has seen, or None if the file changed too lately.
+
+    Ask after the read, since a write sets the time before the data.
+    """
+    status = os.fstat(file)
+    wait_ns = _SETTLED_NS if status.st_ctime_ns % 10**9 else _COARSELY_SETTLED_NS
+    return (status.st_ino, status.st_ctime_ns) if status.st_ctime_ns + wait_ns < began_ns else None
 
 
 @contextmanager

@@ -137,7 +137,8 @@ class LongRun:
             load.cancelled |= not load.done
         if load.failed or load.cancelled:
             return False
-        store.touch(used)
+        # A touch would have steps hash the pinned files anew, so theirs waits for `finish`.
+        store.touch(used - entries)
         sequence.computed = depth * PAGE_TOKENS
         for index in self._spilling:
             yield from self._bring_back(index)

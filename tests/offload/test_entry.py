@@ -4,6 +4,7 @@ import os
 import random
 import time
 from itertools import combinations
+from types import SimpleNamespace
 
 import pytest
 
@@ -51,11 +52,43 @@ def test_a_file_that_changed_before_its_first_read_is_refused(file):
         file.read(*next(every_read(file))[0])
 
 
-def test_a_settled_file_is_hashed_once_until_it_changes_by_stealth(file, monkeypatch):
-    monkeypatch.setattr(entry, "_SETTLED_NS", 20_000_000)
-    arguments, offsets = next(every_read(file))
-    time.sleep(0.03)
+def stop_clocks(monkeypatch, changed_ns, age_ns):
+    """Every file seems to have changed last at `changed_ns`, whatever happens to it."""
+    status = SimpleNamespace(st_ino=1, st_ctime_ns=changed_ns)
+    monkeypatch.setattr(entry, "os", SimpleNamespace(**vars(os) | {"fstat": lambda _: status}))
+    monkeypatch.setattr(entry, "time", SimpleNamespace(time_ns=lambda: changed_ns + age_ns))
+
+
+@pytest.mark.parametrize(
+    ("changed_ns", "age_ns"), [(10**9 + 1, 10**7), (10**9, 19 * 10**8)], ids=["ticks", "seconds"]
+)
+def test_a_change_is_seen_though_the_file_system_keeps_coarse_times(
+    file, monkeypatch, changed_ns, age_ns
+):
+    stop_clocks(monkeypatch, changed_ns, age_ns)
+    arguments, _ = next(every_read(file))
+    file.verify()
     file.read(*arguments)
+    file.path.write_bytes(file.path.read_bytes()[: -len(DATA)] + DATA[::-1])
+    with pytest.raises(Damaged, match="has changed"):
+        file.read(*arguments)
+
+
+def test_verifying_finds_what_the_disk_has_silently_corrupted_in_a_trusted_file(file, monkeypatch):
+    stop_clocks(monkeypatch, 1, 10**10)
+    file.verify()
+    file.path.write_bytes(file.path.read_bytes()[:-1] + bytes([DATA[-1] ^ 1]))
+    with pytest.raises(Damaged, match="checksum is wrong"):
+        file.verify()
+    with pytest.raises(Damaged, match="has changed"):
+        file.read(*list(every_read(file))[-1][0])
+
+
+@pytest.mark.parametrize("first", ["read", "verify"])
+def test_a_settled_file_is_hashed_once_until_it_changes_by_stealth(file, monkeypatch, first):
+    arguments, offsets = next(every_read(file))
+    time.sleep(0.11)
+    file.read(*arguments) if first == "read" else file.verify()
     with monkeypatch.context() as patch:
         patch.setattr(entry, "_block_sum", None)
         file.read(*arguments)

@@ -193,6 +193,25 @@ def test_what_the_pool_has_room_for_is_not_read_again(dense, tmp_path, repeated)
     assert 0 < pages <= 10 * (700 - 512) / 32
 
 
+def test_a_hit_hashes_each_byte_once_and_marks_its_files_as_used(dense, tmp_path, monkeypatch):
+    hashed_bytes, block_sum = [], entry._block_sum
+
+    def counted(*parts):
+        hashed_bytes.append(sum(map(len, parts)))
+        return block_sum(*parts)
+
+    with running_engine(dense, spill_dir=tmp_path, **SMALL_POOL) as engine:
+        generate(engine, greedy(prompt(680), 1))
+        wait_until_idle(engine)
+        monkeypatch.setattr(entry, "_SETTLED_NS", 0)
+        monkeypatch.setattr(entry, "_block_sum", counted)
+        monkeypatch.setattr(entry, "_checksums", None)
+        began_ns = time.time_ns()
+        assert generate(engine, greedy(prompt(680), 10)).ticket.cached_tokens(0) == 672
+    assert sum(hashed_bytes) == 672 // 32 * engine.capacity.page_bytes[0]
+    assert all(file.stat().st_mtime_ns > began_ns for file in entries(tmp_path))
+
+
 def test_a_cancelled_long_request_leaves_its_work_and_no_pages(dense, tmp_path):
     request = scored(prompt(1900), 2)
     (expected,) = unbounded(dense, request)
