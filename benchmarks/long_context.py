@@ -1,4 +1,7 @@
-"""A context far beyond the pool through HTTP: beside the same in memory, and beside the disk."""
+"""A context far beyond the pool through HTTP: beside the same in memory, and beside the disk.
+
+With --against, the servers of two checkouts take turns on the device.
+"""
 
 import argparse
 import json
@@ -6,7 +9,9 @@ import os
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, chdir
 from itertools import pairwise
 from pathlib import Path
 
@@ -58,53 +63,75 @@ def read_rates(folder: Path) -> dict[str, float]:
     return rates
 
 
-def run_spilled(url: str, tokens: list[int]) -> tuple[float, float]:
-    """Seconds to the first token, and the bytes a second that decoding reads."""
-    ((first_s,),) = client.token_times(url, [tokens], 1)
+def repeat(url: str, tokens: list[int]) -> dict[str, float]:
+    """Send a cached prompt twice, with replies of two lengths, which differ by decoding alone."""
     read = [client.health(url)["disk_streamed_bytes"]]
-    for new_tokens in (1, NEW_TOKENS):  # from the cache, so that the two differ by decoding alone
+    for new_tokens in (1, NEW_TOKENS):
         (times,) = client.token_times(url, [tokens], new_tokens)
         time.sleep(0.1)  # for the last step to be counted
         read.append(client.health(url)["disk_streamed_bytes"])
     short, long = (after - before for before, after in pairwise(read))
     step_bytes = (long - short) / (NEW_TOKENS - 1)
     step_s = statistics.median(after - before for before, after in pairwise(times))
-    health = client.health(url)
-    print(
-        f"Spilled: first token in {first_s:.1f} s, having read {read[0] / GIB:.0f} GiB; repeated, "
-        f"in {times[0]:.1f} s. Decoding reads {step_bytes / GIB:.2f} GiB in {step_s:.3f} s. Peak "
-        f"{health['peak_memory_bytes'] / GIB:.2f} of {health['memory_budget_bytes'] / GIB:.2f} GiB."
-    )
-    return first_s, step_bytes / step_s
+    return {
+        "The same prompt again, s": times[0],
+        "Each further token, s": step_s,
+        "  which reads, GiB": step_bytes / GIB,
+        "  at GB/s": step_bytes / step_s / 1e9,
+    }
+
+
+def budget_bytes(checkout: Path, model: str, room_bytes: int) -> int:
+    """The budget that leaves a checkout's arrays `room_bytes` beside the weights."""
+    with chdir(checkout):
+        plan = client.plan(model)
+    counts_driver = plan["device"] == "cuda" and not client.is_first_release(checkout)
+    return plan["weights_bytes"] + room_bytes + CUDA_DRIVER_BYTES * counts_driver
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=str(QWEN_4B), help="a folder with config.json")
+    parser.add_argument("model", nargs="?", type=Path, default=QWEN_4B, help="has a config.json")
     parser.add_argument("--context", type=int, default=262_144)
     parser.add_argument("--room", type=parse_size, default="2GiB", help="beside weights and driver")
+    parser.add_argument("--against", type=Path, help="a folder that holds another pagefit package")
+    parser.add_argument("--runs", type=int, default=3, help="of the repeated prompt")
     parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:  # which is given the spill folder
-        print(json.dumps(read_rates(Path(options.model))))
+        print(json.dumps(read_rates(options.model)))
         return
 
-    tokens = prompt(options.context - NEW_TOKENS)
-    common = [options.model, "--random-weights", "--max-context", str(options.context)]
-    plan = client.plan(options.model)
-    budget = plan["weights_bytes"] + options.room + CUDA_DRIVER_BYTES * (plan["device"] == "cuda")
+    tokens, model = prompt(options.context - NEW_TOKENS), str(options.model.resolve())
+    common = [model, "--random-weights", f"--max-context={options.context}"]
+    checkouts = {"this": client.ROOT} | ({"other": options.against} if options.against else {})
+    figures = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as spill:
-        flags = ["--long-context", "--spill-dir", spill, "--memory-budget", str(budget)]
-        with client.server(*common, *flags) as url:
-            spilled_s, decode_rate = run_spilled(url, tokens)
-        rates = client.run_peer("benchmarks.long_context", spill)
+        with ExitStack() as servers:
+            urls = {}
+            for name, checkout in checkouts.items():
+                flags = ["--long-context", f"--spill-dir={spill}/{name}"]
+                flags += [f"--memory-budget={budget_bytes(checkout, model, options.room)}"]
+                urls[name] = servers.enter_context(client.server_of(checkout, *common, *flags))
+            for name, url in urls.items():
+                figures["The first token, s"][name] = [client.first_token_s(url, tokens)]
+                time.sleep(0.1)
+                if not (read_bytes := client.health(url)["disk_streamed_bytes"]):
+                    parser.error("Nothing was read from disk. Lower --room, or raise --context.")
+                figures["  having read, GiB"][name] = [read_bytes / GIB]
+            for index in range(options.runs):
+                for name, url in sorted(urls.items(), reverse=index % 2 == 1):
+                    for title, figure in repeat(url, tokens).items():
+                        figures[title][name].append(figure)
+            for name, url in urls.items():
+                figures["Arrays' peak, GiB"][name] = [client.health(url)["peak_memory_bytes"] / GIB]
+        rates = client.run_peer("benchmarks.long_context", f"{spill}/this")
+    for name, checkout in checkouts.items():
+        with client.server_of(checkout, *common) as url:
+            figures["In memory, first token, s"][name] = [client.first_token_s(url, tokens)]
+    client.print_comparison(figures)
     for name, rate in rates.items():
-        print(f"The same files by {name}: {rate / 1e9:.1f} GB/s")
-    share = decode_rate / max(rates.values())
-    print(f"Decode: {decode_rate / 1e9:.1f} GB/s, {share:.0%} of the best. The file cache is warm.")
-    with client.server(*common) as url:
-        ((resident_s,),) = client.token_times(url, [tokens], 1)
-    print(f"In memory: first token in {resident_s:.1f} s. Spilled: {spilled_s / resident_s:.2f} x")
+        print(f"The same files by {name}: {rate / 1e9:.1f} GB/s. The file cache is warm.")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,23 @@
 """This checkout's speed through HTTP, beside the last release's or its own under other flags.
 
-The two servers take turns on the device. Each figure is the median of all its runs, and each ratio
-the median of the rounds' own ratios, which a machine whose speed drifts affects less.
+The two servers take turns on the device.
 """
 
 import argparse
-import statistics
 from collections import defaultdict
-from contextlib import ExitStack, chdir
+from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.client import decode_rate, first_token_s, server, token_times
+from benchmarks.client import (
+    ROOT,
+    decode_rate,
+    first_token_s,
+    print_comparison,
+    server_of,
+    token_times,
+)
 from pagefit.commands.serving_benchmark.load import Load, prompt, step_s
 
-ROOT = Path(__file__).parents[1]
 LLAMA_8B = ROOT / "benchmarks" / "geometries" / "llama-3.1-8b"
 
 
@@ -35,9 +39,7 @@ def main() -> None:
         urls = {}
         sides = {"other": (options.other, options.other_flags.split()), "this": (ROOT, [])}
         for name, (folder, own) in sides.items():
-            with chdir(folder):  # `python -m pagefit` takes the package in its own folder
-                speculate = "off" if Path("pagefit/spec_decode").exists() else None
-                urls[name] = servers.enter_context(server(*flags, *own, speculate=speculate))
+            urls[name] = servers.enter_context(server_of(folder, *flags, *own))
         for url in urls.values():  # so that pools have grown, and everything is compiled
             token_times(url, load.mixed_prompts(), load.new_tokens)
             first_token_s(url, long_prompt)
@@ -50,16 +52,14 @@ def main() -> None:
                 (long,) = token_times(url, [long_prompt], load.new_tokens // 4)
                 firsts_s[name].append(long[0])
                 long_steps_ms[name].append(1e3 * step_s(long))
-    print(f"{'':28}{'this':>10}{'other':>10}{'this / other':>14}")
-    for title, runs in {
-        "One stream, ms a step": steps_ms,
-        "32 mixed, tokens/s": rates,
-        "The long prompt, s": firsts_s,
-        "After it, ms a step": long_steps_ms,
-    }.items():
-        this, other = (statistics.median(runs[name]) for name in ("this", "other"))
-        ratio = statistics.median(a / b for a, b in zip(runs["this"], runs["other"], strict=True))
-        print(f"{title:28}{this:10.2f}{other:10.2f}{ratio:14.3f}")
+    print_comparison(
+        {
+            "One stream, ms a step": steps_ms,
+            "32 mixed, tokens/s": rates,
+            "The long prompt, s": firsts_s,
+            "After it, ms a step": long_steps_ms,
+        }
+    )
 
 
 if __name__ == "__main__":
