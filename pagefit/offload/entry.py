@@ -64,6 +64,9 @@ class Run:
     digests: tuple[bytes, ...]  # each page's prefix hash, over all tokens up to its end
 
 
+Part = tuple[int, int, memoryview]
+"""Consecutive pages of one lane: the lane, the first one's index in the run, and where they go."""
+
 Version = tuple[int, int]
 """A file's inode and change time."""
 
@@ -84,59 +87,65 @@ class Entry:
     def page_bytes(self, lane: int) -> int:
         return (self.lane_starts[lane + 1] - self.lane_starts[lane]) // len(self.run.digests)
 
-    def read(self, lane: int, index: int, target: memoryview) -> None:
-        """Fill `target` with one lane of consecutive pages, starting at page `index` of the run.
-
-        Raises `Damaged` unless they are the bytes that were written.
-        """
+    def read(self, *parts: Part) -> None:
+        """Fill each part's target. Raises `Damaged` unless they get the bytes that were written."""
         if not self.block_sums:
             self.verify()
-        lane_start, lane_end = self.lane_starts[lane : lane + 2]
-        start = lane_start + index * self.page_bytes(lane)
-        end, skipped = start + len(target), (start - lane_start) // _BLOCK_BYTES
-        blocks = _blocks(lane_start + skipped * _BLOCK_BYTES, lane_end)
         with _opened(self.path) as file:
             began_ns = time.time_ns()
-            _fill(file, target, start)
+            for lane, index, target in parts:
+                _fill(file, target, self._start(lane, index))
             version = _version_since(file, began_ns)
-            for (low, high), expected in zip(blocks, self.block_sums[lane][skipped:], strict=True):
-                if low >= end:
-                    break
-                if version and self.checked.get(low) == version:
-                    continue
-                wanted = target[max(low - start, 0) : high - start]
-                # The first and the last block may reach beyond the pages that are asked for.
-                before = os.pread(file, start - low, low) if low < start else b""
-                after = os.pread(file, high - end, end) if high > end else b""
-                if _block_sum(before, wanted, after) != expected:
-                    raise Damaged("a file has changed since it was written")
-                if version:
-                    self.checked[low] = version
+            for part in parts:
+                self._check(file, version, *part)
 
     def verify(self) -> None:
         """Read and hash all the data, trusted or not, and raise `Damaged` if any is wrong."""
         buffer = memoryview(bytearray(_BLOCK_BYTES))
         with _opened(self.path) as file:
 
-            def block(low: int, high: int) -> memoryview:
+            def data(low: int, high: int) -> memoryview:
                 _fill(file, buffer[: high - low], low)
                 return buffer[: high - low]
 
             began_ns = time.time_ns()
-            if self.block_sums:  # they vouch for every byte, so one hash is enough
-                block_sums = _block_sums(self.lane_starts, block)
-                is_sound = block_sums == self.block_sums
+            if block_sums := self.block_sums:
+                checksum = _checksum(self.run, self.lane_starts, data)
             else:
-                checksum, block_sums = _checksums(self.run, self.lane_starts, block)
-                is_sound = checksum == self.checksum
+                checksum, block_sums = _checksums(self.run, self.lane_starts, data)
             version = _version_since(file, began_ns)
-        if not is_sound:
+        if checksum != self.checksum:
             self.checked.clear()
             raise Damaged("its checksum is wrong")
         self.block_sums[:] = block_sums
         if version:
             for lane in pairwise(self.lane_starts):
                 self.checked.update({low: version for low, _ in _blocks(*lane)})
+
+    def _start(self, lane: int, index: int) -> int:
+        return self.lane_starts[lane] + index * self.page_bytes(lane)
+
+    def _check(
+        self, file: int, version: Version | None, lane: int, index: int, target: memoryview
+    ) -> None:
+        """Hash those blocks of a part that have not yet proved right in this version."""
+        lane_start, lane_end = self.lane_starts[lane : lane + 2]
+        start = self._start(lane, index)
+        end, skipped = start + len(target), (start - lane_start) // _BLOCK_BYTES
+        blocks = _blocks(lane_start + skipped * _BLOCK_BYTES, lane_end)
+        for (low, high), expected in zip(blocks, self.block_sums[lane][skipped:], strict=True):
+            if low >= end:
+                break
+            if version and self.checked.get(low) == version:
+                continue
+            wanted = target[max(low - start, 0) : high - start]
+            # The first and the last block may reach beyond the pages that are asked for.
+            before = os.pread(file, start - low, low) if low < start else b""
+            after = os.pread(file, high - end, end) if high > end else b""
+            if _block_sum(before, wanted, after) != expected:
+                raise Damaged("a file has changed since it was written")
+            if version:
+                self.checked[low] = version
 
 
 Place = tuple[Entry, int]
@@ -217,27 +226,25 @@ def _split(digits: str) -> tuple[bytes, ...]:
     return tuple(joined[at : at + DIGEST_BYTES] for at in range(0, len(joined), DIGEST_BYTES))
 
 
-def _checksums(
-    run: Run, lane_starts: Sequence[int], block: Callable[[int, int], memoryview]
-) -> tuple[str, list["array[int]"]]:
-    """The checksum of a whole file, and those of its blocks. `block` gives a range of its bytes."""
+def _checksum(run: Run, lane_starts: Sequence[int], data: Callable[[int, int], memoryview]) -> str:
+    """The checksum of a whole file. `data` gives a range of its bytes."""
     whole = xxhash.xxh3_128(b"".join(run.digests))
+    for low, high in _blocks(lane_starts[0], lane_starts[-1]):
+        whole.update(data(low, high))
+    return whole.hexdigest()
 
-    def hashed(low: int, high: int) -> memoryview:
-        whole.update(data := block(low, high))
-        return data
 
-    block_sums = _block_sums(lane_starts, hashed)
+def _checksums(
+    run: Run, lane_starts: Sequence[int], data: Callable[[int, int], memoryview]
+) -> tuple[str, list["array[int]"]]:
+    """That checksum, and from the same pass those of the file's blocks."""
+    whole, block_sums = xxhash.xxh3_128(b"".join(run.digests)), []
+    for lane in pairwise(lane_starts):
+        block_sums.append(array("Q"))
+        for low, high in _blocks(*lane):
+            whole.update(block := data(low, high))
+            block_sums[-1].append(_block_sum(block))
     return whole.hexdigest(), block_sums
-
-
-def _block_sums(
-    lane_starts: Sequence[int], block: Callable[[int, int], memoryview]
-) -> list["array[int]"]:
-    return [
-        array("Q", (_block_sum(block(*bounds)) for bounds in _blocks(*lane)))
-        for lane in pairwise(lane_starts)
-    ]
 
 
 def _blocks(start: int, end: int) -> Iterator[tuple[int, int]]:

@@ -4,10 +4,13 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import takewhile
+from operator import attrgetter
 
 from pagefit.kv_cache.transfer import HostBuffer, Move
 from pagefit.offload.entry import Entry, Place, stretches
 from pagefit.offload.readers import READERS, Lanes, Read, Readers
+
+_TASK_BYTES = 3 << 20  # so that several readers share the filling of the staging buffer
 
 Targets = Mapping[int, Place]
 """Maps a pool's pages to their sources on disk. List them in disk order, so that reads coalesce."""
@@ -58,7 +61,8 @@ class Loader:
                 yield
             self._is_buffer_taken = True
             for batch in self._batches(load):
-                if not (yield from _finish(load, self._readers.read([b[0] for b in batch]))):
+                futures = self._readers.read([read for read, _, _ in batch], _TASK_BYTES)
+                if not (yield from _finish(load, futures)):
                     break
                 if not self._deliver(batch):
                     load.failed = True
@@ -79,9 +83,10 @@ class Loader:
     def _verify(self, load: Load) -> Generator[None, None, bool]:
         """Verify the load's checksums, and return whether it should continue.
 
-        It uses all reader threads but one, so that a long history cannot block other reads.
+        It uses all reader threads but one, so that a long history cannot block other reads. The
+        earliest pages come first, since they are the first to be read.
         """
-        entries, chains = list(load.entries), READERS - 1
+        entries, chains = sorted(load.entries, key=attrgetter("run.first")), READERS - 1
 
         def wanted(own: list[Entry]) -> Iterator[Entry]:
             return takewhile(lambda _: not load.cancelled, own)

@@ -130,6 +130,8 @@ class LongRun:
         used = entries | {entry for own in targets.values() for entry, _ in own.values()}
         load = store.loader.load(targets, verify=used)
         try:
+            for index in self._spilling:  # meanwhile, since each read is checked by itself too
+                yield from self._bring_back(index)
             while not load.done:
                 load.cancelled = sequence.ended
                 yield
@@ -140,8 +142,6 @@ class LongRun:
         # A touch would have steps hash the pinned files anew, so theirs waits for `finish`.
         store.touch(used - entries)
         sequence.computed = depth * PAGE_TOKENS
-        for index in self._spilling:
-            yield from self._bring_back(index)
         return True
 
     def _check_room(self) -> Iterator[None]:

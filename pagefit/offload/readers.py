@@ -1,9 +1,10 @@
 """The threads that read spill files, and how a file's lanes map to the pools' arrays."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,8 +18,6 @@ from pagefit.offload.entry import Damaged, Entry, Layout
 
 READERS = min(max((os.cpu_count() or 1) // 2, 2), 8)
 """One thread cannot copy from the system's file cache as fast as a GPU takes the bytes."""
-
-_SHARE_BYTES = 12 << 20
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,14 @@ class Read(NamedTuple):
     offset: int = 0  # where the target starts, in the buffer that `flush` belongs to
     flush: Callable[[int, int], None] | None = None  # takes the offset and size of what was read
 
+    def cut(self, size_bytes: int) -> Iterator["Read"]:
+        """The same in parts of `size_bytes`, rounded up to whole pages."""
+        page_bytes = self.entry.page_bytes(self.lane)
+        step = -(-size_bytes // page_bytes) * page_bytes
+        for at in range(0, len(self.target), step):
+            first, target = self.first + at // page_bytes, self.target[at : at + step]
+            yield self._replace(first=first, target=target, offset=self.offset + at)
+
 
 class Readers(ThreadPoolExecutor):
     def __init__(self, on_damage: Callable[[Entry, OSError], None]) -> None:
@@ -79,30 +86,32 @@ class Readers(ThreadPoolExecutor):
 
         return self.submit(verify)
 
-    def read(self, reads: list[Read]) -> list[Future[None]]:
-        """Start the reads, in tasks of many whole pages, since each task contends for the GIL.
+    def read(self, reads: list[Read], task_bytes: int) -> list[Future[None]]:
+        """Start the reads, in tasks of about `task_bytes`, since each contends for the GIL.
 
+        So does each system call, so the reads of a file share a task, and one `open`, if they fit.
         Only a read that is longer than a task is cut, since both parts must check the block there.
         """
-        shares: list[list[Read]] = []
+        tasks: list[list[Read]] = []
         left = 0
-        for read in reads:
-            size, at = read.entry.page_bytes(read.lane), 0
-            while at < len(read.target):
+        for own in _by_file(reads):
+            if sum(len(read.target) for read in own) > left:
+                left = 0
+            for part in (part for read in own for part in read.cut(task_bytes)):
                 if left <= 0:
-                    shares.append([])
-                    left = _SHARE_BYTES
-                part = read.target[at : at + -(-_SHARE_BYTES // size) * size]
-                first, offset = read.first + at // size, read.offset + at
-                shares[-1].append(read._replace(first=first, target=part, offset=offset))
-                at, left = at + len(part), left - len(part)
-        return [self.submit(self._read, share) for share in shares]
+                    tasks.append([])
+                    left = task_bytes
+                tasks[-1].append(part)
+                left -= len(part.target)
+        return [self.submit(self._read, task) for task in tasks]
 
     def _read(self, reads: list[Read]) -> None:
-        for entry, lane, first, target, offset, flush in reads:
-            self._attempt(entry, entry.read, lane, first, target)
-            if flush:
-                flush(offset, len(target))
+        for own in _by_file(reads):
+            entry, parts = own[0].entry, ((read.lane, read.first, read.target) for read in own)
+            self._attempt(entry, entry.read, *parts)
+            for read in own:
+                if read.flush:
+                    read.flush(read.offset, len(read.target))
 
     def _attempt(self, entry: Entry, action: Callable[..., None], *arguments: object) -> None:
         try:
@@ -110,6 +119,10 @@ class Readers(ThreadPoolExecutor):
         except OSError as error:
             self._on_damage(entry, error)
             raise
+
+
+def _by_file(reads: list[Read]) -> Iterator[list[Read]]:
+    return (list(own) for _, own in groupby(reads, lambda read: read.entry))
 
 
 def cause(error: BaseException) -> str:

@@ -15,6 +15,8 @@ from pagefit.kv_cache.prefetch import PrefetchBuffer
 from pagefit.offload.entry import Place, stretches
 from pagefit.offload.readers import Lanes, Read, Readers, spill_fault
 
+_TASK_BYTES = 12 << 20  # with smaller ones, the readers mostly wait for the GIL
+
 
 @dataclass(frozen=True)
 class History:
@@ -108,4 +110,5 @@ class Stream:
                 reads.append(Read(entry, lane, index, memory[start:end], start, flush))
                 self.read_bytes += end - start
         if reads:
-            self._reading.append((buffer, len(places), self._prefetcher.readers.read(reads)))
+            futures = self._prefetcher.readers.read(reads, _TASK_BYTES)
+            self._reading.append((buffer, len(places), futures))

@@ -3,17 +3,18 @@
 import errno
 import os
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import cycle
 
 import mlx.core as mx
 import pytest
+from safetensors import safe_open
 
 from pagefit.config.sizes import MIB
 from pagefit.core.request import ContextTooLong, Failed, Finished, InvalidRequest
 from pagefit.errors import StartupError
-from pagefit.offload import entry, folder
+from pagefit.offload import entry, folder, tier
 from pagefit.ops.portable import PortableBackend
 from pagefit.worker.runner import Launched, Runner
 from tests.checkpoints import DISTINCT, KERNEL_SIZES, write_checkpoint
@@ -27,6 +28,11 @@ SMALL_POOL = {"long_context": True, "kv_cache_tokens": 128}
 
 def entries(path):
     return sorted(path.glob("pagefit-*.safetensors"))
+
+
+def first_page(file):
+    with safe_open(file, "numpy") as opened:
+        return int(opened.metadata()["first_page"])
 
 
 def size_of(path):
@@ -193,23 +199,51 @@ def test_what_the_pool_has_room_for_is_not_read_again(dense, tmp_path, repeated)
     assert 0 < pages <= 10 * (700 - 512) / 32
 
 
-def test_a_hit_hashes_each_byte_once_and_marks_its_files_as_used(dense, tmp_path, monkeypatch):
-    hashed_bytes, block_sum = [], entry._block_sum
+def test_a_hit_verifies_and_touches_each_file_and_its_steps_hash_nothing(
+    dense, tmp_path, monkeypatch
+):
+    verified, verify, stream = [], entry.Entry.verify, tier.Stream
 
-    def counted(*parts):
-        hashed_bytes.append(sum(map(len, parts)))
-        return block_sum(*parts)
+    def stream_without_a_hash(*arguments, **options):
+        monkeypatch.setattr(entry, "_block_sum", None)
+        return stream(*arguments, **options)
+
+    def noted(self):
+        verified.append(self.path)
+        verify(self)
 
     with running_engine(dense, spill_dir=tmp_path, **SMALL_POOL) as engine:
         generate(engine, greedy(prompt(680), 1))
         wait_until_idle(engine)
         monkeypatch.setattr(entry, "_SETTLED_NS", 0)
-        monkeypatch.setattr(entry, "_block_sum", counted)
-        monkeypatch.setattr(entry, "_checksums", None)
+        monkeypatch.setattr(entry.Entry, "verify", noted)
+        monkeypatch.setattr(tier, "Stream", stream_without_a_hash)
         began_ns = time.time_ns()
-        assert generate(engine, greedy(prompt(680), 10)).ticket.cached_tokens(0) == 672
-    assert sum(hashed_bytes) == 672 // 32 * engine.capacity.page_bytes[0]
+        replies = generate(engine, greedy(prompt(680), 10))
+    assert (replies.ticket.cached_tokens(0), len(replies.tokens[0])) == (672, 10)
+    assert sorted(verified) == entries(tmp_path)
     assert all(file.stat().st_mtime_ns > began_ns for file in entries(tmp_path))
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("which", [0, -1], ids=["bound for the pool", "streamed"])
+def test_a_file_damaged_between_turns_is_a_miss_from_there_on(dense, tmp_path, which, restarts):
+    request = scored(prompt(700), 3)
+    (expected,) = unbounded(dense, request)
+    options = {"spill_dir": tmp_path, "long_context": True, "kv_cache_tokens": 512}
+    with ExitStack() as stack:
+        engine = stack.enter_context(running_engine(dense, prefill_step_size=64, **options))
+        generate(engine, request)
+        wait_until_idle(engine)
+        if restarts:
+            stack.close()
+            engine = stack.enter_context(running_engine(dense, prefill_step_size=64, **options))
+        overwrite_data(damaged := sorted(entries(tmp_path), key=first_page)[which])
+        sound_tokens = 32 * first_page(damaged)
+        replies = generate(engine, request)
+        wait_until_idle(engine)
+    assert replies.ticket.cached_tokens(0) == sound_tokens
+    assert_same(replies, expected)
 
 
 def test_a_cancelled_long_request_leaves_its_work_and_no_pages(dense, tmp_path):
