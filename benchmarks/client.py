@@ -41,6 +41,8 @@ _open = build_opener(ProxyHandler({})).open  # from Python 3.12, making one load
 
 def is_first_release(checkout: Path) -> bool:
     """That release does not speculate, and leaves the CUDA driver's share out of its budget."""
+    if not (checkout / "pagefit" / "__init__.py").exists():  # Python would take the installed one
+        sys.exit(f"{checkout} holds no pagefit package.")
     return not (checkout / "pagefit" / "spec_decode").exists()
 
 

@@ -83,10 +83,10 @@ def repeat(url: str, tokens: list[int]) -> dict[str, float]:
 
 def budget_bytes(checkout: Path, model: str, room_bytes: int) -> int:
     """The budget that leaves a checkout's arrays `room_bytes` beside the weights."""
+    driver_bytes = 0 if client.is_first_release(checkout) else CUDA_DRIVER_BYTES
     with chdir(checkout):
         plan = client.plan(model)
-    counts_driver = plan["device"] == "cuda" and not client.is_first_release(checkout)
-    return plan["weights_bytes"] + room_bytes + CUDA_DRIVER_BYTES * counts_driver
+    return plan["weights_bytes"] + room_bytes + driver_bytes * (plan["device"] == "cuda")
 
 
 def main() -> None:

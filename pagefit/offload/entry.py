@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -30,9 +30,12 @@ _MOST_HEADER_BYTES = 1 << 24
 # Large enough that reader threads seldom contend for the GIL, and small enough that checking part
 # of a file reads little else.
 _BLOCK_BYTES = 1 << 20
-# A change this soon after another might leave a file's time as it is. Most file systems follow the
-# kernel's tick, but some keep whole seconds, or only even ones.
-_SETTLED_NS, _COARSELY_SETTLED_NS = 10**8, 2 * 10**9
+# For this long after a file's change time, its data may change and leave that time as it is. A long
+# write may still be under way, and some file systems keep only even seconds.
+_SETTLED_NS = 2 * 10**9
+# A read of the whole file sees any write that is under way. So where times are finer than seconds,
+# it need only allow for the tick of the kernel's clock.
+_TICK_NS = 10**8
 
 
 class Damaged(OSError):
@@ -67,8 +70,10 @@ class Run:
 Part = tuple[int, int, memoryview]
 """Consecutive pages of one lane: the lane, the first one's index in the run, and where they go."""
 
-Version = tuple[int, int]
-"""A file's inode and change time."""
+
+class Version(NamedTuple):
+    inode: int
+    changed_ns: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,9 +100,11 @@ class Entry:
             began_ns = time.time_ns()
             for lane, index, target in parts:
                 _fill(file, target, self._start(lane, index))
-            version = _version_since(file, began_ns)
+            version = _version(file)
             for part in parts:
-                self._check(file, version, *part)
+                for low in self._check_untrusted(file, version, *part):
+                    if version.changed_ns + _SETTLED_NS < began_ns:
+                        self.checked[low] = version
 
     def verify(self) -> None:
         """Read and hash all the data, trusted or not, and raise `Damaged` if any is wrong."""
@@ -113,22 +120,23 @@ class Entry:
                 checksum = _checksum(self.run, self.lane_starts, data)
             else:
                 checksum, block_sums = _checksums(self.run, self.lane_starts, data)
-            version = _version_since(file, began_ns)
+            version = _version(file)
         if checksum != self.checksum:
             self.checked.clear()
             raise Damaged("its checksum is wrong")
         self.block_sums[:] = block_sums
-        if version:
+        wait_ns = _TICK_NS if version.changed_ns % 10**9 else _SETTLED_NS
+        if version.changed_ns + wait_ns < began_ns:
             for lane in pairwise(self.lane_starts):
                 self.checked.update({low: version for low, _ in _blocks(*lane)})
 
     def _start(self, lane: int, index: int) -> int:
         return self.lane_starts[lane] + index * self.page_bytes(lane)
 
-    def _check(
-        self, file: int, version: Version | None, lane: int, index: int, target: memoryview
-    ) -> None:
-        """Hash those blocks of a part that have not yet proved right in this version."""
+    def _check_untrusted(
+        self, file: int, version: Version, lane: int, index: int, target: memoryview
+    ) -> Iterator[int]:
+        """Hash a part's blocks that are not trusted in this version, and yield their offsets."""
         lane_start, lane_end = self.lane_starts[lane : lane + 2]
         start = self._start(lane, index)
         end, skipped = start + len(target), (start - lane_start) // _BLOCK_BYTES
@@ -136,7 +144,7 @@ class Entry:
         for (low, high), expected in zip(blocks, self.block_sums[lane][skipped:], strict=True):
             if low >= end:
                 break
-            if version and self.checked.get(low) == version:
+            if self.checked.get(low) == version:
                 continue
             wanted = target[max(low - start, 0) : high - start]
             # The first and the last block may reach beyond the pages that are asked for.
@@ -144,8 +152,7 @@ class Entry:
             after = os.pread(file, high - end, end) if high > end else b""
             if _block_sum(before, wanted, after) != expected:
                 raise Damaged("a file has changed since it was written")
-            if version:
-                self.checked[low] = version
+            yield low
 
 
 Place = tuple[Entry, int]
@@ -258,14 +265,10 @@ def _block_sum(*parts: bytes | memoryview) -> int:
     return digest.intdigest()
 
 
-def _version_since(file: int, began_ns: int) -> Version | None:
-    """The version that a read begun at `began_ns` has seen, or None if the file changed too lately.
-
-    Ask after the read, since a write sets the time before the data.
-    """
+def _version(file: int) -> Version:
+    """Ask after reading, since a write sets the time before the data."""
     status = os.fstat(file)
-    wait_ns = _SETTLED_NS if status.st_ctime_ns % 10**9 else _COARSELY_SETTLED_NS
-    return (status.st_ino, status.st_ctime_ns) if status.st_ctime_ns + wait_ns < began_ns else None
+    return Version(status.st_ino, status.st_ctime_ns)
 
 
 @contextmanager

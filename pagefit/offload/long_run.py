@@ -128,10 +128,15 @@ class LongRun:
         entries = self._entries()
         yield from self._required(store.writer.submit(lambda: store.folder.pin(entries)))
         used = entries | {entry for own in targets.values() for entry, _ in own.values()}
+        # Snapshots are not pinned, so they must count as used before anything else is written. The
+        # rest wait for `finish`: a touch moves the change time, and steps would hash them anew.
+        store.touch(used - entries)
         load = store.loader.load(targets, verify=used)
         try:
-            for index in self._spilling:  # meanwhile, since each read is checked by itself too
-                yield from self._bring_back(index)
+            # Reads can check themselves against known block sums, so the pool is refilled while the
+            # files are verified. If that fails, `_release` drops the pages again.
+            if all(entry.block_sums for entry in entries):
+                yield from self._refill_pools()
             while not load.done:
                 load.cancelled = sequence.ended
                 yield
@@ -139,9 +144,8 @@ class LongRun:
             load.cancelled |= not load.done
         if load.failed or load.cancelled:
             return False
-        # A touch would have steps hash the pinned files anew, so theirs waits for `finish`.
-        store.touch(used - entries)
         sequence.computed = depth * PAGE_TOKENS
+        yield from self._refill_pools()
         return True
 
     def _check_room(self) -> Iterator[None]:
@@ -150,6 +154,10 @@ class LongRun:
         pages = self.sequence.known // PAGE_TOKENS - self._spilled
         check = partial(self._store.folder.check_room, pages * page_bytes)
         yield from self._required(self._store.writer.submit(check))
+
+    def _refill_pools(self) -> Iterator[None]:
+        for group in self._spilling:
+            yield from self._bring_back(group)
 
     def _bring_back(self, group: int) -> Iterator[None]:
         """Load the earliest pages into the pool as cached pages, so that steps read less disk."""

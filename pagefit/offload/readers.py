@@ -87,10 +87,11 @@ class Readers(ThreadPoolExecutor):
         return self.submit(verify)
 
     def read(self, reads: list[Read], task_bytes: int) -> list[Future[None]]:
-        """Start the reads, in tasks of about `task_bytes`, since each contends for the GIL.
+        """Start the reads, in tasks of about `task_bytes`.
 
-        So does each system call, so the reads of a file share a task, and one `open`, if they fit.
-        Only a read that is longer than a task is cut, since both parts must check the block there.
+        Every task and every system call contends for the GIL, so the reads of one file share a task
+        and an `open` if they fit. Only a read that is longer than a task is cut, since both parts
+        must check the block at the cut.
         """
         tasks: list[list[Read]] = []
         left = 0

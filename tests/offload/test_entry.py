@@ -96,6 +96,16 @@ def test_a_change_is_seen_though_the_file_system_keeps_coarse_times(
         file.read(part)
 
 
+def test_a_write_that_is_still_under_way_leaves_no_block_trusted(file, monkeypatch):
+    file.verify()
+    stop_clocks(monkeypatch, 1, 10**9)  # the write began a second ago
+    *_, (last_page, _) = every_read(file)
+    file.read(last_page)
+    file.path.write_bytes(file.path.read_bytes()[: -len(DATA)] + DATA[::-1])
+    with pytest.raises(Damaged, match="has changed"):
+        file.read(last_page)
+
+
 def test_verifying_finds_what_the_disk_has_silently_corrupted_in_a_trusted_file(file, monkeypatch):
     stop_clocks(monkeypatch, 1, 10**10)
     file.verify()
@@ -109,7 +119,8 @@ def test_verifying_finds_what_the_disk_has_silently_corrupted_in_a_trusted_file(
 @pytest.mark.parametrize("first", ["read", "verify"])
 def test_a_settled_file_is_hashed_once_until_it_changes_by_stealth(file, monkeypatch, first):
     part, offsets = next(every_read(file))
-    time.sleep(0.11)
+    monkeypatch.setattr(entry, "_SETTLED_NS" if first == "read" else "_TICK_NS", 20_000_000)
+    time.sleep(0.03)
     file.read(part) if first == "read" else file.verify()
     with monkeypatch.context() as patch:
         patch.setattr(entry, "_block_sum", None)

@@ -215,7 +215,7 @@ def test_a_hit_verifies_and_touches_each_file_and_its_steps_hash_nothing(
     with running_engine(dense, spill_dir=tmp_path, **SMALL_POOL) as engine:
         generate(engine, greedy(prompt(680), 1))
         wait_until_idle(engine)
-        monkeypatch.setattr(entry, "_SETTLED_NS", 0)
+        monkeypatch.setattr(entry, "_TICK_NS", 0)
         monkeypatch.setattr(entry.Entry, "verify", noted)
         monkeypatch.setattr(tier, "Stream", stream_without_a_hash)
         began_ns = time.time_ns()
@@ -223,6 +223,35 @@ def test_a_hit_verifies_and_touches_each_file_and_its_steps_hash_nothing(
     assert (replies.ticket.cached_tokens(0), len(replies.tokens[0])) == (672, 10)
     assert sorted(verified) == entries(tmp_path)
     assert all(file.stat().st_mtime_ns > began_ns for file in entries(tmp_path))
+
+
+def test_after_a_restart_a_hit_verifies_each_file_once(dense, tmp_path, monkeypatch):
+    options = {"spill_dir": tmp_path, "long_context": True, "kv_cache_tokens": 512}
+    unbounded(dense, greedy(prompt(680), 1), prefill_step_size=64, **options)
+    verified, verify = [], entry.Entry.verify
+
+    def slowly(self):
+        verified.append(self.path)
+        time.sleep(0.02)
+        verify(self)
+
+    monkeypatch.setattr(entry.Entry, "verify", slowly)
+    unbounded(dense, greedy(prompt(680), 1), prefill_step_size=64, **options)
+    assert sorted(verified) == entries(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3_text"])
+def test_refilling_the_pool_does_not_evict_the_snapshot_from_a_full_folder(tmp_path, family):
+    model, spill = write_checkpoint(tmp_path / "model", family), tmp_path / "spill"
+    options = {"spill_dir": spill, "long_context": True, "kv_cache_tokens": 512}
+    older, newer = (greedy(prompt(1500, seed), 1) for seed in (0, 5))
+    unbounded(model, older, newer, prefill_step_size=64, **options)
+    limit = size_of(spill) + 4096 * len(entries(spill)) + 20_000
+    with running_engine(model, spill_limit=limit, prefill_step_size=64, **options) as engine:
+        for request in (older, newer):  # so that the server knows their files' block sums
+            generate(engine, request)
+        generate(engine, greedy(prompt(450, 1), 1))  # the refill evicts this, and it is written
+        assert generate(engine, older).ticket.cached_tokens(0) == 1472
 
 
 @pytest.mark.parametrize("restarts", [False, True])
