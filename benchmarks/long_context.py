@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -63,18 +64,22 @@ def read_rates(folder: Path) -> dict[str, float]:
     return rates
 
 
-def repeat(url: str, tokens: list[int]) -> dict[str, float]:
-    """Send a cached prompt twice, with replies of two lengths, which differ by decoding alone."""
-    read = [client.health(url)["disk_streamed_bytes"]]
-    for new_tokens in (1, NEW_TOKENS):
-        (times,) = client.token_times(url, [tokens], new_tokens)
+def run_spilled(url: str, tokens: list[int]) -> dict[str, float]:
+    """Send a prompt three times. The last two are cached, so they differ by decoding alone."""
+    read, replies = [client.health(url)["disk_streamed_bytes"]], []
+    for new_tokens in (1, 1, NEW_TOKENS):
+        replies += client.token_times(url, [tokens], new_tokens)
         time.sleep(0.1)  # for the last step to be counted
         read.append(client.health(url)["disk_streamed_bytes"])
-    short, long = (after - before for before, after in pairwise(read))
+    first, short, long = (after - before for before, after in pairwise(read))
+    if not first:
+        sys.exit("Nothing was read from disk. Lower --room, or raise --context.")
     step_bytes = (long - short) / (NEW_TOKENS - 1)
-    step_s = statistics.median(after - before for before, after in pairwise(times))
+    step_s = statistics.median(after - before for before, after in pairwise(replies[2]))
     return {
-        "The same prompt again, s": times[0],
+        "The first token, s": replies[0][0],
+        "  having read, GiB": first / GIB,
+        "The same prompt again, s": statistics.mean(times[0] for times in replies[1:]),
         "Each further token, s": step_s,
         "  which reads, GiB": step_bytes / GIB,
         "  at GB/s": step_bytes / step_s / 1e9,
@@ -95,14 +100,14 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=262_144)
     parser.add_argument("--room", type=parse_size, default="2GiB", help="beside weights and driver")
     parser.add_argument("--against", type=Path, help="a folder that holds another pagefit package")
-    parser.add_argument("--runs", type=int, default=3, help="of the repeated prompt")
+    parser.add_argument("--runs", type=int, default=2, help="each with a prompt of its own")
     parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:  # which is given the spill folder
         print(json.dumps(read_rates(options.model)))
         return
 
-    tokens, model = prompt(options.context - NEW_TOKENS), str(options.model.resolve())
+    model = str(options.model.resolve())
     common = [model, "--random-weights", f"--max-context={options.context}"]
     checkouts = {"this": client.ROOT} | ({"other": options.against} if options.against else {})
     figures = defaultdict(lambda: defaultdict(list))
@@ -113,15 +118,10 @@ def main() -> None:
                 flags = ["--long-context", f"--spill-dir={spill}/{name}"]
                 flags += [f"--memory-budget={budget_bytes(checkout, model, options.room)}"]
                 urls[name] = servers.enter_context(client.server_of(checkout, *common, *flags))
-            for name, url in urls.items():
-                figures["The first token, s"][name] = [client.first_token_s(url, tokens)]
-                time.sleep(0.1)
-                if not (read_bytes := client.health(url)["disk_streamed_bytes"]):
-                    parser.error("Nothing was read from disk. Lower --room, or raise --context.")
-                figures["  having read, GiB"][name] = [read_bytes / GIB]
             for index in range(options.runs):
+                tokens = prompt(options.context - NEW_TOKENS, index)
                 for name, url in sorted(urls.items(), reverse=index % 2 == 1):
-                    for title, figure in repeat(url, tokens).items():
+                    for title, figure in run_spilled(url, tokens).items():
                         figures[title][name].append(figure)
             for name, url in urls.items():
                 figures["Arrays' peak, GiB"][name] = [client.health(url)["peak_memory_bytes"] / GIB]

@@ -43,6 +43,7 @@ class LongRun:
         self._digests: list[bytes] = []
         self._places: dict[int, dict[int, Place]] = {group: {} for group in self._spilling}
         self._resident: dict[int, list[CachedPage]] = {group: [] for group in self._spilling}
+        self._just_written: list[Entry] = []  # by the last spill
         self._spilled = 0  # the depth up to which pages are on disk, and no longer in the tables
         self._checkpoints = StateCheckpoints(sequence)
         self._needs_snapshots = caches and len(self._spilling) < len(self._specs)
@@ -82,6 +83,8 @@ class LongRun:
         count = sequence.whole_tokens or sequence.unsplit(count)
         pages = pages_for(sequence.computed + count + len(sequence.draft)) - self._spilled
         if pages > tail_pages(sequence.plan.chunk_tokens):
+            # The readers are idle during a spill, and a verified file spares later steps its hash.
+            self._store.readers.verify(self._just_written)
             yield from self._spill()
         return count
 
@@ -184,12 +187,14 @@ class LongRun:
     def _spill(self) -> Iterator[None]:
         """Write all whole pages that the tables hold, and release them."""
         depth = min(self.sequence.computed, len(self.sequence.tokens)) // PAGE_TOKENS
+        self._just_written = []
         for group in self._spilling:
             table = self.sequence.tables[group]
             first = max(self._spilled, table.first)
             pages = table.pages[first - table.first : max(depth - table.first, 0)].tolist()
             for written in (yield from self._write(group, first, pages, pin=True)):
                 entry = yield from self._required(written)
+                self._just_written.append(entry)
                 for index in range(len(entry.run.digests)):
                     self._places[group][entry.run.first + index] = entry, index
             self._keep(group, first, pages)

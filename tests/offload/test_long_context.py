@@ -3,6 +3,7 @@
 import errno
 import os
 import time
+from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import cycle
@@ -15,6 +16,7 @@ from pagefit.config.sizes import MIB
 from pagefit.core.request import ContextTooLong, Failed, Finished, InvalidRequest
 from pagefit.errors import StartupError
 from pagefit.offload import entry, folder, tier
+from pagefit.offload.readers import Readers
 from pagefit.ops.portable import PortableBackend
 from pagefit.worker.runner import Launched, Runner
 from tests.checkpoints import DISTINCT, KERNEL_SIZES, write_checkpoint
@@ -223,6 +225,32 @@ def test_a_hit_verifies_and_touches_each_file_and_its_steps_hash_nothing(
     assert (replies.ticket.cached_tokens(0), len(replies.tokens[0])) == (672, 10)
     assert sorted(verified) == entries(tmp_path)
     assert all(file.stat().st_mtime_ns > began_ns for file in entries(tmp_path))
+
+
+def test_a_prompt_hashes_a_file_only_in_the_step_after_it_is_written(dense, tmp_path, monkeypatch):
+    hashed_in, steps, verifying = {}, [], []
+    check, stream, verify = entry.Entry._check_untrusted, tier.Stream, Readers.verify
+
+    def noted(self, *arguments):
+        for offset in check(self, *arguments):
+            hashed_in.setdefault(self, set()).add(len(steps))
+            yield offset
+
+    def after_the_readers(*arguments, **options):
+        wait(verifying)
+        steps.append(None)
+        return stream(*arguments, **options)
+
+    def submitted(self, files):
+        verifying.append(verify(self, files))
+        return verifying[-1]
+
+    monkeypatch.setattr(Readers, "verify", submitted)
+    monkeypatch.setattr(entry, "_TICK_NS", 0)
+    monkeypatch.setattr(entry.Entry, "_check_untrusted", noted)
+    monkeypatch.setattr(tier, "Stream", after_the_readers)
+    unbounded(dense, greedy(prompt(680), 1), spill_dir=tmp_path, prefill_step_size=64, **SMALL_POOL)
+    assert {len(own) for own in hashed_in.values()} == {1}
 
 
 def test_after_a_restart_a_hit_verifies_each_file_once(dense, tmp_path, monkeypatch):
