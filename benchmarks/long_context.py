@@ -66,20 +66,27 @@ def read_rates(folder: Path) -> dict[str, float]:
 
 def run_spilled(url: str, tokens: list[int]) -> dict[str, float]:
     """Send a prompt three times. The last two are cached, so they differ by decoding alone."""
-    read, replies = [client.health(url)["disk_streamed_bytes"]], []
-    for new_tokens in (1, 1, NEW_TOKENS):
-        replies += client.token_times(url, [tokens], new_tokens)
+
+    def read_bytes() -> int:
         time.sleep(0.1)  # for the last step to be counted
-        read.append(client.health(url)["disk_streamed_bytes"])
+        return client.health(url)["disk_streamed_bytes"]
+
+    read = [read_bytes()]
+    first_s = client.first_token_s(url, tokens)
+    read.append(read_bytes())
+    again_s = client.first_token_s(url, tokens)
+    read.append(read_bytes())
+    (times,) = client.token_times(url, [tokens], NEW_TOKENS)
+    read.append(read_bytes())
     first, short, long = (after - before for before, after in pairwise(read))
     if not first:
         sys.exit("Nothing was read from disk. Lower --room, or raise --context.")
     step_bytes = (long - short) / (NEW_TOKENS - 1)
-    step_s = statistics.median(after - before for before, after in pairwise(replies[2]))
+    step_s = statistics.median(after - before for before, after in pairwise(times))
     return {
-        "The first token, s": replies[0][0],
+        "The first token, s": first_s,
         "  having read, GiB": first / GIB,
-        "The same prompt again, s": statistics.mean(times[0] for times in replies[1:]),
+        "The same prompt again, s": (again_s + times[0]) / 2,
         "Each further token, s": step_s,
         "  which reads, GiB": step_bytes / GIB,
         "  at GB/s": step_bytes / step_s / 1e9,
