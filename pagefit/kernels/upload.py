@@ -57,6 +57,10 @@ class _StagingBuffer:
         )
         return self._last
 
+    def launch(self) -> None:
+        """Start the latest copy, unless work that needs it has already done so."""
+        mx.async_eval(self._last)
+
     def contents(self, count: int) -> NDArray[np.int32]:
         return self._words[_HEADER_WORDS : _HEADER_WORDS + count]
 
@@ -76,6 +80,9 @@ def upload(values: NDArray[Any]) -> mx.array:
     """Copy a NumPy array to the device, through a staging buffer if there is one that fits."""
     if not (buffer := _next_buffer("up", values.nbytes)):
         return mx.array(values)
+    # MLX is lazy, so an upload that nothing reads would start only when its buffer is reused, and
+    # waiting for it would drain the device. So each is started half a ring before that, at latest.
+    _local.up[_UP_BUFFERS // 2].launch()
     words = buffer.post(np.ascontiguousarray(values).reshape(-1).view(np.int32))
     return words.view(getattr(mx, values.dtype.name)).reshape(values.shape)
 

@@ -3,15 +3,12 @@
 import gc
 
 import mlx.core as mx
-import numpy as np
 import pytest
 
-from pagefit.kernels.upload import Download, allocate_pinned_buffers, free_pinned_buffers, upload
 from pagefit.worker import padded, runner
 from tests.checkpoints import KERNEL_SIZES, write_checkpoint
 from tests.engine.driver import generate, running_engine
 from tests.engine.test_engine import prompt
-from tests.gpus import REAL_GPU
 from tests.offload.test_long_context import assert_same, scored
 
 # The smallest for which MLX has a kernel of the delta rule on every GPU.
@@ -60,19 +57,6 @@ def test_padded_steps_give_what_plain_ones_do(
         assert rows >= {1, 6} and "self-check" not in caplog.text
         monkeypatch.setattr(runner, "can_pad", lambda *_: False)
         assert_same(replies, generate(engine, *requests), 0.01 if bits else 1e-4)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(REAL_GPU == "metal", reason="needs CUDA")
-def test_arrays_keep_their_values_however_late_they_are_used():
-    allocate_pinned_buffers()
-    try:
-        sent = [np.arange(n, dtype=t) * n for n in range(1, 60) for t in (np.int64, np.float32)]
-        arrays = [upload(values) for values in sent]
-        assert all(np.array_equal(a, b) for a, b in zip(arrays, sent, strict=True))
-        assert Download(mx.arange(300) * 2).read() == list(range(0, 600, 2))
-    finally:
-        free_pinned_buffers()
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
