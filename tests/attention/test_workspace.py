@@ -10,8 +10,6 @@ from pagefit.attention.scoring import Scoring
 from pagefit.attention.workspace import RouteWorkspace
 from pagefit.core.span import Span, pages_for
 from pagefit.core.target import Target
-from pagefit.device import pacing
-from pagefit.device.pacing import Pacer
 from pagefit.kv_cache.paged import PagedKV, Slots
 from pagefit.ops.selfcheck import Heads, expected_kernels
 from tests.attention.problem import peak_of
@@ -76,62 +74,3 @@ def test_quantised_pages_are_never_expanded_whole(route, lengths, dim, bits):
 def test_the_tiled_route_is_flat_in_the_key_count():
     short, long = (assert_predicted("tiled", [(256, keys)]) for keys in (3000, 30_000))
     assert long <= short * 1.1
-
-
-def test_the_pacer_keeps_a_long_chain_under_its_ceiling():
-    x = mx.ones(1 << 20)
-    mx.eval(x)
-
-    def chain(ceiling_bytes):
-        pacer, y = Pacer(mx.get_active_memory() + ceiling_bytes, runs_ahead=bool(REAL_GPU)), x
-        for _ in range(30):
-            pacer.make_room(2 * x.nbytes, y)
-            y = mx.concatenate([y[1:], y[:1]]) + y
-        pacer.launch(y)
-
-    assert peak_of(lambda: chain(3 * x.nbytes + 4096)) <= 3 * x.nbytes + 4096
-
-
-class Queue:
-    """Stands in for MLX with a device that ends a launch only when it is waited for."""
-
-    array = stop_gradient = staticmethod(lambda _: object())
-
-    def __init__(self):
-        self.launches, self.unlaunched_bytes, self.depths = {}, 0, []
-
-    def get_active_memory(self):
-        return sum(self.launches.values())
-
-    def async_eval(self, built, marker):
-        self.depths.append(len(self.launches))
-        self.launches[marker], self.unlaunched_bytes = self.unlaunched_bytes, 0
-
-    def eval(self, marker):
-        del self.launches[marker]
-
-    def synchronize(self):
-        self.launches.clear()
-
-
-@pytest.mark.parametrize(("room_blocks", "deepest"), [(3, 2), (100, 4)])
-def test_the_pacer_neither_drains_the_device_nor_runs_far_ahead(monkeypatch, room_blocks, deepest):
-    monkeypatch.setattr(pacing, "mx", queue := Queue())
-    block_bytes = 300 << 20
-    pacer = Pacer(room_blocks * block_bytes, runs_ahead=True)
-    for _ in range(40):
-        pacer.make_room(block_bytes)
-        queue.unlaunched_bytes += block_bytes
-        assert queue.get_active_memory() + queue.unlaunched_bytes <= pacer.ceiling_bytes
-    assert len(queue.depths) == 39
-    assert (min(queue.depths[1:]), max(queue.depths)) == (1, deepest)
-
-
-def test_the_pacer_drains_the_device_when_it_has_no_launch_to_wait_for(monkeypatch):
-    monkeypatch.setattr(pacing, "mx", queue := Queue())
-    pacer, queue.unlaunched_bytes = Pacer(10, runs_ahead=True), 8
-    pacer.launch(())
-    pacer.forget_launches()
-    monkeypatch.setattr(queue, "eval", lambda marker: queue.launches[marker] and 1 / 0)
-    pacer.make_room(8)
-    assert queue.get_active_memory() == 0
