@@ -108,12 +108,13 @@ class PagedKV:
         tokens, kv_heads, head_dim = k.shape
         pool = {"keys": self.keys, "values": self.values, "slots": slots}
         kernel, threads = (_WRITE_QUANTISED, 64) if self.quantiser else (_WRITE, 128)
+        takes_all_heads = gpu == "cuda" and not self.quantiser
         (self.receipt,) = kernel(
             gpu,
             inputs={**pool, "new_keys": k, "new_values": v},
             outputs={"receipt": ((8,), mx.int32)},
             template={"T": k.dtype, "D": head_dim, **self.kernel_template},
-            threadgroups=(tokens, kv_heads, 1),
+            threadgroups=(tokens, 1 if takes_all_heads else kv_heads, 1),
             threads=threads,
         )
 

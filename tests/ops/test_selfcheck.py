@@ -35,7 +35,7 @@ def test_another_head_size_keeps_the_write_in_place(kernel_gpu):
         ("merge", "total += weight * sum;", "total += sum;", "decode fused"),
         ("prefill", "sums[at] = sum;", "sums[at] = 1;", "fused"),
         ("prefill", "sum == 0", "sum >= 0", "fused"),
-        ("write", "(values)[row * D + dim]", "(values)[row * D + dim / 2]", "write"),
+        ("write", "token * new_values_strides", "token / 2 * new_values_strides", "write"),
     ],
 )
 def test_a_faulty_kernel_gives_way_and_the_log_says_so(
