@@ -73,12 +73,14 @@ def measure(
         of_queries, of_keys = _in_kernel(q, kv, batch, central, gpu)
     else:
         of_queries, of_keys = _in_operations(q, kv, span, central)
+    query_norms, centre_products = mx.unstack(of_queries)  # indexing would launch a gather each
+    key_norms, centre_norms, value_peaks = mx.unstack(of_keys)
     return Bounds(
-        query_norms=of_queries[0],
-        centre_products=of_queries[1],
-        key_norms=of_keys[0],
-        centre_norms=of_keys[1],
-        value_peaks=of_keys[2],
+        query_norms=query_norms,
+        centre_products=centre_products,
+        key_norms=key_norms,
+        centre_norms=centre_norms,
+        value_peaks=value_peaks,
         squared=True,
         kv_heads=kv.kv_heads,
         key_count=span.key_count,
