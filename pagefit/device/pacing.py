@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 # Work is launched in parts, so that the device is busy with one while the host builds the next.
 _PART_BYTES, _PARTS_AHEAD = 256 << 20, 4
-_HEAD_LAUNCHES = 2  # a step's logits, and its sampling
+_ENDING_LAUNCHES = 2  # a step's logits, and its sampling
 
 _BUFFER_LIMIT, _NO_LIMIT_MB = "MLX_MAX_MB_PER_BUFFER", 1_000_000
 
@@ -56,11 +56,11 @@ class Pacer:
                 mx.synchronize()
         self._unlaunched_bytes += needed_bytes
 
-    def launch(self, built: object, *, is_head: bool = False) -> None:
+    def launch(self, built: object, *, ends_step: bool = False) -> None:
         """Start evaluating `built`, keeping at most `_PARTS_AHEAD` launches in flight.
 
-        The head's launches come on top of those. They are too short to keep the device busy while
-        the host prepares the next step.
+        Those that end a step come on top. After a prompt's layers they are too short to keep the
+        device busy while the host prepares the next step.
         """
         self._unlaunched_bytes = 0
         with self._command_buffer_limits():
@@ -69,7 +69,7 @@ class Pacer:
                 return
             self._markers.append(mx.stop_gradient(self._nothing))  # needs no memory or kernel
             mx.async_eval(built, self._markers[-1])
-        while len(self._markers) > _PARTS_AHEAD + _HEAD_LAUNCHES * is_head:
+        while len(self._markers) > _PARTS_AHEAD + _ENDING_LAUNCHES * ends_step:
             mx.eval(self._markers.popleft())
 
     def forget_launches(self) -> None:

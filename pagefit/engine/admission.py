@@ -231,8 +231,8 @@ class Admission:
     def _check_tokens(self, request: Request) -> None:
         last = self.policy.estimator.geometry.vocab_size - 1
         for name in ("prompt", "logit_bias"):
-            ids = request.prompt if name == "prompt" else list(request.sampling.logit_bias)
-            for token in (np.min(ids, initial=0), np.max(ids, initial=0)):
+            ids = np.asarray(request.prompt if name == "prompt" else [*request.sampling.logit_bias])
+            for token in (ids.min(initial=0), ids.max(initial=0)):
                 if not 0 <= token <= last:
                     raise InvalidRequest(
                         name, f"{name} has the token id {token}; the vocabulary is 0 to {last}."

@@ -80,8 +80,8 @@ def upload(values: NDArray[Any]) -> mx.array:
     """Copy a NumPy array to the device, through a staging buffer if there is one that fits."""
     if not (buffer := _next_buffer("up", values.nbytes)):
         return mx.array(values)
-    # MLX is lazy, so an upload that nothing reads would start only when its buffer is reused, and
-    # waiting for it would drain the device. So each is started half a ring before that, at latest.
+    # Start any upload that is still pending half a ring later. MLX is lazy, so one that nothing
+    # reads would otherwise start when its buffer is reused, and that wait would drain the device.
     _local.up[_UP_BUFFERS // 2].launch()
     words = buffer.post(np.ascontiguousarray(values).reshape(-1).view(np.int32))
     return words.view(getattr(mx, values.dtype.name)).reshape(values.shape)

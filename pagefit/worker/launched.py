@@ -52,7 +52,8 @@ class Launched:
         del self.logits  # the next step is launched while this object still exists
         self.tokens = mx.concatenate(drawn)
         self._download = Download(self.tokens)
-        self._pacer.launch([self.tokens, self._download.work, self._logprob_arrays()], is_head=True)
+        results = self.tokens, self._download.work, self._logprob_arrays()
+        self._pacer.launch(results, ends_step=True)
 
     def wait_for_tokens(self) -> list[int]:
         return self._download.read()

@@ -111,7 +111,7 @@ class Runner:
         logits_bytes = self._estimator.logits_bytes(sum(batch.logit_counts))
         self._pacer.make_room(logits_bytes, hidden)
         logits = self.model.logits(wanted_rows(hidden))
-        self._pacer.launch(logits, is_head=True)
+        self._pacer.launch(logits, ends_step=True)
         spare_bytes, kept = spare_bytes - logits_bytes, hidden if batch.keeps_hidden else None
         return Launched(logits, logprobs, spare_bytes, self._estimator, self._pacer, kept)
 

@@ -6,6 +6,8 @@ import pytest
 from pagefit.device import pacing
 from pagefit.device.pacing import Pacer
 from tests.attention.problem import peak_of
+from tests.checkpoints import KERNEL_SIZES, write_checkpoint
+from tests.engine.driver import generate, greedy, running_engine
 from tests.gpus import REAL_GPU
 
 
@@ -68,7 +70,7 @@ def test_the_pacer_drains_the_device_when_it_has_no_launch_to_wait_for(monkeypat
     assert queue.get_active_memory() == 0
 
 
-def test_the_head_leaves_the_device_its_work_while_the_next_step_is_prepared(monkeypatch):
+def test_a_steps_end_leaves_the_device_its_work_while_the_next_step_is_prepared(monkeypatch):
     monkeypatch.setattr(pacing, "mx", queue := Queue())
     pacer = Pacer(1 << 40, runs_ahead=True)
     for _ in range(3):
@@ -76,14 +78,27 @@ def test_the_head_leaves_the_device_its_work_while_the_next_step_is_prepared(mon
             pacer.launch(())
             assert len(queue.launches) <= 4
         layers = set(queue.launches)
-        pacer.launch((), is_head=True)
-        pacer.launch((), is_head=True)
+        pacer.launch((), ends_step=True)
+        pacer.launch((), ends_step=True)
         assert layers < set(queue.launches)
 
 
-def test_steps_that_are_launched_whole_with_their_head_do_not_pile_up(monkeypatch):
+def test_steps_that_are_launched_whole_at_their_end_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(pacing, "mx", queue := Queue())
     pacer = Pacer(1 << 40, runs_ahead=True)
     for _ in range(20):
-        pacer.launch((), is_head=True)
+        pacer.launch((), ends_step=True)
     assert len(queue.launches) == 6
+
+
+def test_a_prompts_logits_and_sampling_both_end_its_step(engine_kernels, tmp_path, monkeypatch):
+    endings, launch = [], Pacer.launch
+
+    def watched(pacer, built, *, ends_step=False):
+        endings.append(ends_step)
+        launch(pacer, built, ends_step=ends_step)
+
+    with running_engine(write_checkpoint(tmp_path, **KERNEL_SIZES)) as engine:
+        monkeypatch.setattr(Pacer, "launch", watched)
+        generate(engine, greedy(list(range(40)), 1))
+    assert endings[-2:] == [True, True] and sum(endings) == 2
