@@ -32,10 +32,12 @@ DELTA = {
     "linear_value_head_dim": 128,
     "num_hidden_layers": 2,
 }
-# On Hopper, MLX's own float32 matmul of 4-bit weights is wrong if a row is one group of 64.
+# On Hopper, MLX's own float32 matmul of 4-bit weights is wrong if a row is a single group.
 WIDER = dict.fromkeys(
     ["hidden_size", "moe_intermediate_size", "shared_expert_intermediate_size"], 128
 )
+WIDER_LATENT = {"kv_lora_rank": 512, "q_lora_rank": 128, "qk_nope_head_dim": 128, "v_head_dim": 128}
+WIDER_GEMMA = {"global_head_dim": 512, "hidden_size_per_layer_input": 128}
 RANDOM = Sampling(temperature=0.7, top_k=20, top_p=0.95, seed=3)
 
 
@@ -92,10 +94,10 @@ def tokens(replies):
         ("qwen3_next", {}),
         ("gemma2", {"quantization": {"group_size": 32, "bits": 8}}),
         ("gemma3_text", {"dtype": "float16"}),
-        ("gemma4_text", {"quantization": Q4, "global_head_dim": 512, **WIDER}),
+        ("gemma4_text", {"quantization": Q4, **WIDER, **WIDER_GEMMA}),
         ("lfm2_moe", {"quantization": Q4, **WIDER}),
-        ("nemotron_h", {"quantization": Q4, **WIDER}),
-        ("deepseek_v3", {"quantization": Q4, "kv_lora_rank": 512, "v_head_dim": 128, **WIDER}),
+        ("nemotron_h", {"quantization": Q4, **WIDER, "moe_shared_expert_intermediate_size": 128}),
+        ("deepseek_v3", {"quantization": Q4, **WIDER, **WIDER_LATENT}),
         ("mistral", {}),
         ("phi3", {"hidden_size": 192}),
         ("gpt_oss", {"quantization": {"group_size": 32, "bits": 4, "mode": "mxfp4"}}),
@@ -103,6 +105,9 @@ def tokens(replies):
 )
 def test_each_family_is_as_close_to_float32_as_mlx_is(tmp_path, replays, family, config):
     engine = engine_for(tmp_path, family, **config)
+    stored = mx.load(str(tmp_path / "model.safetensors"))
+    one_group = [name for name, x in stored.items() if name.endswith("scales") and x.shape[-1] == 1]
+    assert not one_group, "on a real card the float32 reference would be wrong: see WIDER"
     requests = [forced(n, 3 + 2 * i) for i, n in enumerate((1, 3, 30, 70, 9))]
     replays.clear()
     ours = logprobs(engine.run(requests)[0])
